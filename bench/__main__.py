@@ -1,4 +1,4 @@
-"""Runs both parts, or the one that is named. Exits 1 if a target is missed."""
+"""Runs every part, or those that are named. Exits 1 if a target is missed."""
 
 import contextlib
 import os
@@ -10,11 +10,16 @@ from pathlib import Path
 from bench.cluster import ClusterBench
 from bench.daemon import DaemonBench
 from bench.measure import Scores
+from bench.scan import ScanBench
 
-PARTS: dict[str, type[DaemonBench | ClusterBench]] = {"daemon": DaemonBench, "cluster": ClusterBench}
+PARTS: dict[str, type[DaemonBench | ClusterBench | ScanBench]] = {
+    "daemon": DaemonBench,
+    "cluster": ClusterBench,
+    "scan": ScanBench,
+}
 
 if not set(sys.argv[1:]) <= PARTS.keys():
-    sys.exit("usage: make bench [ARGS=daemon|cluster]")
+    sys.exit(f"usage: make bench [ARGS={'|'.join(PARTS)}]")
 print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
 scores = Scores()
 for name in sys.argv[1:] or PARTS:

@@ -1,12 +1,11 @@
-"""`reencrypt` beside kubectl's usual recipe, and the memory of `reencrypt` and `verify`."""
+"""`reencrypt` beside kubectl's usual recipe, and its memory."""
 
 import contextlib
 import shlex
-import time
 from pathlib import Path
 from statistics import median
 
-from bench.measure import Scores, beside, megabytes, seconds
+from bench.measure import Scores, beside, peak_megabytes, seconds
 from tests.harness.kube import ApiServer, Etcd
 from tests.harness.plugin import COMMAND, Plugin
 from tests.harness.processes import Process, run, tool
@@ -40,28 +39,17 @@ class ClusterBench:
         figure = f"{beside(median(ours), kubectl=median(theirs))}; {speed:.2f}x as fast"
         self._scores.show(f"reencrypt, {FEW} Secrets", figure, target="1.5x as fast", met=speed >= 1.5)
 
-        few = self._peaks()
+        few = self._peak()
         self._api.add_secrets([f"secret-{number}" for number in range(FEW, MANY)])
-        for name, many in self._peaks().items():
-            figure = f"{many:.1f} MB = {many / few[name]:.2f}x that of {FEW} ({few[name]:.1f} MB)"
-            self._scores.show(
-                f"Peak memory of {name}, {MANY} Secrets", figure, target="1.1x", met=many <= 1.1 * few[name]
-            )
+        many = self._peak()
+        figure = f"{many:.1f} MB = {many / few:.2f}x that of {FEW} ({few:.1f} MB)"
+        self._scores.show(f"Peak memory of reencrypt, {MANY} Secrets", figure, target="1.1x", met=many <= 1.1 * few)
 
     def _rotate(self) -> None:
         """Makes every Secret stale, and waits until the apiserver knows it, so that neither side pays for that."""
         self._api.wait_for_key(self._node.json("key", "rotate")["key"]["id"])
 
-    def _peaks(self) -> dict[str, float]:
+    def _peak(self) -> float:
         self._rotate()
-        peaks = {}
-        for name, flags in (("reencrypt", self._api.kubeconfig()), ("verify", self._etcd.flags)):
-            process = Process([COMMAND, name, "--config", self._node.config, *flags], self._node.folder / "run.log")
-            peak = 0.0
-            while process.popen.poll() is None:
-                peak = max(peak, megabytes(process.pid, "VmHWM"))
-                time.sleep(0.01)
-            if process.popen.returncode:
-                raise RuntimeError(process.tail())
-            peaks[name] = peak
-        return peaks
+        command = [COMMAND, "reencrypt", "--config", self._node.config, *self._api.kubeconfig()]
+        return peak_megabytes(Process(command, self._node.folder / "run.log"))

@@ -4,6 +4,7 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -15,6 +16,17 @@ def seconds(work: Callable[[], object]) -> float:
 def megabytes(pid: int, field: str = "VmRSS") -> float:
     found = re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
     return int(found[1]) * 1024 / 1e6 if found else 0.0
+
+
+def peak_megabytes(process: Any, field: str = "VmHWM") -> float:
+    """Follows one of the harness's processes to its end."""
+    peak = 0.0
+    while process.popen.poll() is None:
+        peak = max(peak, megabytes(process.pid, field))
+        time.sleep(0.01)
+    if process.popen.returncode:
+        raise RuntimeError(process.tail())
+    return peak
 
 
 class Scores:

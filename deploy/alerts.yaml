@@ -25,6 +25,11 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.instance }} could not open a DEK. `kmsplugin verify` names the objects."
+      - alert: KmspluginKeyMissing
+        expr: kmsplugin_missing_key_ids > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The apiserver on {{ $labels.instance }} needs a key that this node lacks. `kmsplugin status` names it."
       - alert: KmspluginDegraded
         expr: kmsplugin_state{state="degraded"} == 1
         for: 2m

@@ -10,11 +10,15 @@ rules:
   - apiGroups: [""]
     resources: [secrets]
     verbs: [list, patch]
-  # Which apiservers are alive, and which key id each has.
+  # Which apiservers are alive, where they are, and which key id each has.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     verbs: [list]
-  - nonResourceURLs: [/metrics, /readyz, /version]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    resourceNames: [kubernetes]
+    verbs: [get]
+  - nonResourceURLs: [/metrics, /readyz, /readyz/*, /version]
     verbs: [get]
   # encryption-config --crd-selector
   - apiGroups: [apiextensions.k8s.io]

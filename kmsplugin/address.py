@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 MAX_BYTES = 107  # sun_path holds 108, with the final zero.
 
@@ -28,6 +28,20 @@ class SocketAddress:
         if (length := len(os.fsencode(address.name))) > MAX_BYTES:
             raise ValueError(f"{address.name} has {length} bytes, and a socket's name may have {MAX_BYTES}")
         return address
+
+    @classmethod
+    def from_endpoint(cls, endpoint: str) -> "SocketAddress | None":
+        """The socket that an EncryptionConfiguration's endpoint names, if it names one."""
+        try:
+            return cls.parse(unquote(endpoint), Path("/")) if endpoint.startswith("unix:///") else None
+        except ValueError:
+            return None
+
+    def is_at(self, other: "SocketAddress | None") -> bool:
+        """Whether both name one socket. Links are followed, such as the usual one from /var/run to /run."""
+        if other is None or self.abstract or other.abstract:
+            return self == other
+        return os.path.realpath(self.name) == os.path.realpath(other.name)
 
     @property
     def target(self) -> str:

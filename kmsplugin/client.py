@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import grpc
 import msgspec
@@ -10,9 +10,9 @@ from google.protobuf.json_format import MessageToDict
 
 from kmsplugin.address import SocketAddress
 from kmsplugin.core.envelope import WrappedDek
-from kmsplugin.core.errors import BadCiphertext, KmsError, Unavailable, UnknownKey
+from kmsplugin.core.errors import BadCiphertext, KmsError, Unavailable, UnknownKey, quoted
 from kmsplugin.core.report import Report
-from kmsplugin.rpc import admin_pb2, admin_pb2_grpc
+from kmsplugin.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
 
 T = TypeVar("T")
 _TIMEOUT = 8.0
@@ -32,23 +32,38 @@ class NotConnected(NoDaemon):
     """The socket is absent, dead or closed to this user, as opposed to open and silent."""
 
 
-class Daemon:
-    def __init__(self, address: SocketAddress) -> None:
-        self.address = address
-        self._admin = admin_pb2_grpc.AdminStub(grpc.insecure_channel(address.target))
-
-    def report(self) -> Report:
-        return _report(self._ask(lambda: self._admin.GetReport(admin_pb2.GetReportRequest(), timeout=_TIMEOUT)))
+class Keyholder(Protocol):
+    """The running daemon, or a config's backends opened in its place."""
 
     def refresh(self) -> Report:
-        return _report(self._ask(lambda: self._admin.Refresh(admin_pb2.RefreshRequest(), timeout=_TIMEOUT)))
+        """Reads every backend again, and says what came of it."""
 
-    def prove(self, wrapped: WrappedDek) -> None:
-        """Raises what Decrypt would answer in a daemon that has just started."""
-        request = admin_pb2.ProveRequest(
-            key_id=wrapped.key_id, ciphertext=wrapped.ciphertext, annotations=wrapped.annotations
+    def unwrap(self, wrapped: WrappedDek) -> bytes:
+        """Opens a DEK as a daemon that has just started would, with no help from memory."""
+
+
+class KmsPlugin:
+    """Any KMS v2 plugin, called as the apiserver calls it."""
+
+    def __init__(self, address: SocketAddress) -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address.target)
+        self._kms = kms_pb2_grpc.KeyManagementServiceStub(self._channel)
+
+    def key_id(self) -> str:
+        status = self._ask(lambda: self._kms.Status(kms_pb2.StatusRequest(), timeout=_TIMEOUT))
+        if status.healthz != "ok":
+            raise Unavailable(f"it says {quoted(status.healthz)}")
+        return status.key_id
+
+    def decrypt(self, wrapped: WrappedDek) -> bytes:
+        request = kms_pb2.DecryptRequest(
+            ciphertext=wrapped.ciphertext,
+            uid="kmsplugin-command",
+            key_id=wrapped.key_id,
+            annotations=wrapped.annotations,
         )
-        self._ask(lambda: self._admin.Prove(request, timeout=_TIMEOUT))
+        return self._ask(lambda: self._kms.Decrypt(request, timeout=_TIMEOUT)).plaintext
 
     def _ask(self, call: Callable[[], T]) -> T:
         try:
@@ -75,6 +90,28 @@ class Daemon:
                     f"no daemon on {self.address} ({error.strerror or 'timed out'}); "
                     "start it, or name its socket with --config or --socket"
                 ) from None
+
+
+class Daemon(KmsPlugin):
+    """This node's kmsplugin, which also has the admin service."""
+
+    def __init__(self, address: SocketAddress) -> None:
+        super().__init__(address)
+        self._admin = admin_pb2_grpc.AdminStub(self._channel)
+
+    def report(self) -> Report:
+        return _report(self._ask(lambda: self._admin.GetReport(admin_pb2.GetReportRequest(), timeout=_TIMEOUT)))
+
+    def refresh(self) -> Report:
+        return _report(self._ask(lambda: self._admin.Refresh(admin_pb2.RefreshRequest(), timeout=_TIMEOUT)))
+
+    def unwrap(self, wrapped: WrappedDek) -> bytes:
+        """Decrypt alone might answer from memory, so Prove goes first. Only Decrypt, which is logged, gives a DEK."""
+        request = admin_pb2.ProveRequest(
+            key_id=wrapped.key_id, ciphertext=wrapped.ciphertext, annotations=wrapped.annotations
+        )
+        self._ask(lambda: self._admin.Prove(request, timeout=_TIMEOUT))
+        return self.decrypt(wrapped)
 
 
 def ask_to_refresh(address: SocketAddress) -> Report | KmsError:

@@ -32,12 +32,12 @@ class Secret:
 
 
 def read_text(path: Path, what: str, error: type[KmsError] = Unavailable) -> str:
-    return _read(path, what, error)[0]
+    return decode_text(read_bytes(path, what, error), path, what, error)
 
 
 def read_secret(path: Path, what: str) -> Secret:
-    text, stamp = _read(path, what, Unavailable)
-    value = text.strip()
+    data, stamp = _read(path, what, Unavailable)
+    value = decode_text(data, path, what, Unavailable).strip()
     if not value:
         raise Unavailable(f"{what} {path} is empty")
     if "\n" in value:
@@ -47,7 +47,11 @@ def read_secret(path: Path, what: str) -> Secret:
     return Secret(value, stamp)
 
 
-def _read(path: Path, what: str, error: type[KmsError]) -> tuple[str, Stamp]:
+def read_bytes(path: Path, what: str, error: type[KmsError] = Unavailable) -> bytes:
+    return _read(path, what, error)[0]
+
+
+def _read(path: Path, what: str, error: type[KmsError]) -> tuple[bytes, Stamp]:
     try:
         with path.open("rb") as file:
             info = os.fstat(file.fileno())
@@ -56,6 +60,10 @@ def _read(path: Path, what: str, error: type[KmsError]) -> tuple[str, Stamp]:
         raise error(f"cannot read {what} {path}: {cause.strerror}") from None
     if len(data) > _MAX_BYTES:
         raise error(f"{what} {path} is over {_MAX_BYTES >> 20} MiB; is it the right file?")
+    return data, (info.st_dev, info.st_ino, info.st_mtime_ns, info.st_size)
+
+
+def decode_text(data: bytes, path: Path, what: str, error: type[KmsError]) -> str:
     encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
     try:
         text = data.decode(encoding)
@@ -64,8 +72,7 @@ def _read(path: Path, what: str, error: type[KmsError]) -> tuple[str, Stamp]:
         raise error(f"{what} {path} is not UTF-8 at line {line}; save it as UTF-8") from None
     if "\0" in text:
         raise error(f"{what} {path} holds zero bytes: it is damaged, or UTF-16; save it as UTF-8")
-    stamp = info.st_dev, info.st_ino, info.st_mtime_ns, info.st_size
-    return text.replace("\r\n", "\n").replace("\r", "\n"), stamp
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextlib.contextmanager

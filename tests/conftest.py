@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.harness import hsm, kube
+from tests.harness import cluster, hsm, kube
 from tests.harness.plugin import Plugin
 from tests.harness.relay import Relay
 from tests.harness.vault import TransitKey, Vault
@@ -21,6 +21,7 @@ settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith(("VAULT_", "ETCD", "KUBE")) or name in ("KMSPLUGIN_CONFIG", "NOTIFY_SOCKET"):
         del os.environ[name]
+os.environ["KUBECONFIG"] = os.devnull + "/none"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 
@@ -115,7 +116,11 @@ def tpm(new_folder):
 @pytest.fixture
 def new_etcd(new_folder):
     servers = []
-    yield lambda snapshot=None: servers.append(kube.Etcd(new_folder("etcd"), snapshot)) or servers[-1]
+    yield (
+        lambda snapshot=None, **options: (
+            servers.append(kube.Etcd(new_folder("etcd"), snapshot, **options)) or servers[-1]
+        )
+    )
     for server in servers:
         server.process.kill()
 
@@ -129,10 +134,15 @@ def etcd(new_etcd):
 def new_apiserver(new_folder, etcd):
     servers = []
 
-    def start(encryption_config, *flags, host=None, etcd=etcd):
-        servers.append(kube.ApiServer(new_folder("api"), etcd, encryption_config, *flags, host=host))
-        return servers[-1].start()
+    def start(encryption_config, *flags, etcd=etcd, ready=True, **options):
+        servers.append(kube.ApiServer(new_folder("api"), etcd, encryption_config, *flags, **options))
+        return servers[-1].start(ready=ready)
 
     yield start
     for server in servers:
         server.kill()
+
+
+@pytest.fixture
+def new_cluster(new_plugin, new_apiserver):
+    return lambda count, *more, **options: cluster.build(count, new_plugin, new_apiserver, *more, **options)

@@ -62,6 +62,7 @@ def test_every_command_in_the_docs_parses_and_every_link_leads_somewhere():
         (("key", "activate", "zero"), 2),
         (("key", "rotate", "--token-file", "token"), 2),
         (("key", "retire", "1"), 2),
+        (("verify",), 2),
         (("verify", "--etcd", "ftp://x"), 2),
         (("reencrypt", "--namespace", "a,b"), 2),
         (("rotate-keys", "--wait", "5"), 2),

@@ -48,6 +48,7 @@ def read_key(path: Path) -> PrivateKey:
 class RecoveryBackend:
     name = "recovery"
     timeout = 3.0
+    shared = False
 
     def __init__(self, key_file: Path) -> None:
         self._path = key_file

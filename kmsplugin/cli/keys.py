@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from kmsplugin.backends import open_admin, open_backend
 from kmsplugin.backends.pins import RejectedPins
-from kmsplugin.cli.options import FILE, VERSION, example, json_flag, stack, token_file, with_etcd, with_source
-from kmsplugin.cli.output import moment, print_json, print_table, tell
+from kmsplugin.cli import options
+from kmsplugin.cli.options import FILE, VERSION, example, json_flag, stack, token_file, with_cluster, with_source
+from kmsplugin.cli.output import moment, print_json, print_table, say, tell
 from kmsplugin.config.load import Source
 from kmsplugin.config.schema import BackendConfig, Config, RecoveryConfig, TokenAuth, VaultConfig
 from kmsplugin.core import keyid
@@ -22,7 +23,8 @@ from kmsplugin.core.keyset import unique_names
 from kmsplugin.core.report import BackendReport, KeyReport, Report
 
 if TYPE_CHECKING:
-    from kmsplugin.cluster.etcd import EtcdAccess
+    from kmsplugin.client import Keyholder
+    from kmsplugin.cluster.survey import Where
 
 _common = stack(token_file, json_flag, with_source)
 _place = click.option(
@@ -68,7 +70,10 @@ def rotate(source: Source, stage: bool, token_file: Path | None, as_json: bool) 
 @json_flag
 @with_source
 def activate(source: Source, version: int | None, as_json: bool) -> None:
-    """Have a staged local key write: the newest, or VERSION."""
+    """Have a staged local key write: the newest, or VERSION.
+
+    With several nodes, `kmsplugin check` must pass first.
+    """
     config = source.load()
     with opened_admin(config, None) as admin:
         _announce(config, admin, admin.activate(version), "Activated", as_json)
@@ -109,31 +114,46 @@ def _role(backend: BackendReport, key: KeyReport) -> str:
     return "staged" if staged else "reads"
 
 
-@key.command(epilog=example("kmsplugin key retire 1 --etcd https://127.0.0.1:2379"))
-@click.argument("version", type=VERSION)
-@with_etcd(required=True)
+@key.command(epilog=example("kmsplugin key retire 1"))
+@click.argument("version", type=VERSION, required=False)
 @_place
+@options.wait("6m")
+@with_cluster()
 @_common
 def retire(
-    source: Source, version: int, etcd: "EtcdAccess", place: int, token_file: Path | None, as_json: bool
+    source: Source, version: int | None, where: "Where", wait: float, place: int, token_file: Path | None, as_json: bool
 ) -> None:
-    """Take VERSION out of use, once etcd holds nothing under it.
+    """Take VERSION out of use, once nothing is or can be stored under it.
 
     A local key moves to an archive file, and Vault's min_decryption_version is raised. For an HSM, the
-    object that may now go is named.
+    object that may now go is named. For a backend that only reads, its newest version or none at all clears the
+    whole backend for removal from the config.
     """
-    from kmsplugin.cluster import retire
-    from kmsplugin.cluster.etcd import Etcd
+    from kmsplugin.client import Daemon
+    from kmsplugin.cluster.jobs import retire
+    from kmsplugin.cluster.survey import Survey
 
     config = source.load()
-    report = _refreshed(config)
-    with opened_admin(config, token_file, place) as admin:
-        done = retire.retire(admin, version, Etcd(etcd), report.key_id if isinstance(report, Report) else "")
+    survey = Survey(where, config.address, tell)
+    survey.open_etcds()
+    with contextlib.ExitStack() as stack:
+        admin = stack.enter_context(opened_admin(config, token_file, place))
+        going = retire.Going.choose(admin, version, writes=place == 1)
+        keyholder: Keyholder = Daemon(config.address)
+        if not isinstance(_refreshed(config), Report):
+            backends = tuple(_with_token(backend, token_file) for backend in config.backend)
+            keyholder = stack.enter_context(opened_keys(replace(config, backend=backends)))
+        done = retire.retire(admin, going, survey, keyholder, wait)
     _refreshed(config)
     if as_json:
         print_json(done, ok=True)
     else:
-        click.echo(f"None of etcd's {done.scanned} values is under {', '.join(done.key_ids)}.\n{done.message}")
+        say(f"None of etcd's {done.scanned} values is under {', '.join(done.key_ids)}.\n{done.message}")
+    for name in done.unseen_apiservers:
+        tell(
+            f"Warning: apiserver {name} was not seen. It has had five minutes to take the newer key; if its daemon "
+            "lacks that key, undo this. `kmsplugin check` tells."
+        )
     tell(f"Warning: {retire.BACKUPS}")
 
 
@@ -160,11 +180,21 @@ def opened_admin(config: Config, token_file: Path | None, place: int = 1) -> Ite
         raise ConfigError(f"--backend {place}: the config has {len(config.backend)} backend(s)")
     backend = _with_token(config.backend[place - 1], token_file)
     if isinstance(backend, RecoveryConfig):
-        raise ConfigError("a recovery backend has no versions; `kmsplugin recovery-key` makes its key")
+        raise ConfigError(
+            "a recovery backend has no versions; `kmsplugin recovery-key` makes its key, "
+            "and `kmsplugin check --next-config` says when it may go"
+        )
     if token_file is not None and not isinstance(backend, VaultConfig):
         raise ConfigError("--token-file is for a vault backend, and this one is not")
     with contextlib.closing(open_admin(backend, _pins(config))) as admin:
         yield admin
+
+
+def opened_keys(config: Config) -> contextlib.AbstractContextManager["Keyholder"]:
+    """The config's backends, opened by this command itself."""
+    from kmsplugin.backends.inprocess import in_process_keys
+
+    return in_process_keys(config, _pins(config))
 
 
 def _with_token(backend: BackendConfig, token_file: Path | None) -> BackendConfig:
@@ -198,5 +228,5 @@ def _announce(config: Config, admin: KeyAdmin, kek: Kek, verb: str, as_json: boo
     else:
         causes = "".join(f"; {backend.name}: {backend.cause}" for backend in report.backends if backend.cause)
         tell(f"The daemon writes with {report.key_id or 'no key'}{causes}.")
-    if admin.name == "local" and verb != "Activated":
+    if admin.copied_by_hand and verb != "Activated":
         tell("Back the keyring up now, and copy it to every other control-plane node.")

@@ -6,8 +6,9 @@ from pathlib import Path
 
 import click
 
+from kmsplugin.cli import options
 from kmsplugin.cli.options import FILE, example, json_flag, with_source
-from kmsplugin.cli.output import moment, print_json
+from kmsplugin.cli.output import moment, print_json, say
 from kmsplugin.config.load import Source
 from kmsplugin.config.schema import LocalConfig
 from kmsplugin.config.values import spoken
@@ -76,30 +77,31 @@ def _print_report(report: Report) -> None:
     lines.append(("cache", f"{cache.entries} of {cache.size} DEKs, {cache.hits} hits, {cache.misses} misses"))
     lines += [("warning", warning) for warning in report.warnings]
     for label, text in lines:
-        click.echo(f"{label:<9}{text}")
+        say(f"{label:<9}{text}")
 
 
 @click.command(epilog=example("kmsplugin doctor --encryption-config /etc/kubernetes/enc/encryption.yaml"))
-@click.option("--encryption-config", type=FILE, metavar="FILE", help="Also check the apiserver's file.")
+@click.option("--encryption-config", type=FILE, metavar="FILE", help="The apiserver's file, if it is not found.")
+@options.manifest
 @json_flag
 @with_source
-def doctor(source: Source, encryption_config: Path | None, as_json: bool) -> int:
-    """Check the config, files, backends and socket, and say how to mend each finding.
+def doctor(source: Source, encryption_config: Path | None, manifest: Path | None, as_json: bool) -> int:
+    """Check the config, files, backends, socket and apiserver, and say how to mend each finding.
 
     Changes nothing. Warnings exit 0, and failures exit 1.
     """
     from kmsplugin.doctor import examine
 
     findings = []
-    for finding in examine(source, encryption_config):
+    for finding in examine(source, encryption_config, manifest):
         findings.append(finding)
         if not as_json:
-            click.echo(f"{finding.level:<9}{finding.check}: {finding.message}")
+            say(f"{finding.level:<9}{finding.check}: {finding.message}")
             if finding.mend:
-                click.echo(f"{'':<9}to mend: {finding.mend}")
+                say(f"{'':<9}to mend: {finding.mend}")
     levels = Counter(finding.level for finding in findings)
     if as_json:
         print_json({"findings": findings}, ok=not levels["failure"])
     else:
-        click.echo(f"{levels['failure']} failure(s), {levels['warning']} warning(s)")
+        say(f"{levels['failure']} failure(s), {levels['warning']} warning(s)")
     return 1 if levels["failure"] else 0

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from kmsplugin.cluster.resources import Resource
 from kmsplugin.config.load import Source
 from kmsplugin.config.values import Duration
+from kmsplugin.store.resources import EVERYTHING, SECRETS, Resource, Selection
 
 Command = Callable[..., Any]
 FILE = click.Path(path_type=Path, readable=False)
@@ -65,36 +65,72 @@ def with_source(command: Command) -> Command:
     return wrapper
 
 
-def with_etcd(*, required: bool) -> Callable[[Command], Command]:
-    """Adds etcdctl's flags, and hands them over as `etcd`."""
+def with_cluster(*, rewrites: bool = False) -> Callable[[Command], Command]:
+    """Adds the flags that say where etcd and the API are, and hands them over as `where`."""
 
     def decorate(command: Command) -> Command:
         @click.option(
             "--etcd",
             "--endpoints",
             metavar="URL",
-            required=required,
             # Where the flag changes what a command does, a variable that was set for etcdctl must not.
-            envvar="ETCDCTL_ENDPOINTS" if required else None,
-            show_envvar=required,
-            help="etcd's client URL; commas separate several."
-            + ("" if required else " Skips what is current, and verifies at the end."),
+            envvar=None if rewrites else "ETCDCTL_ENDPOINTS",
+            show_envvar=not rewrites,
+            help="etcd's client URLs, with commas between. Else this node's apiserver's."
+            + (" Given, it also supplies the names, and what is current is skipped." if rewrites else ""),
         )
         @_tls_option("cacert", "The CA that signed etcd's certificate.")
         @_tls_option("cert", "A client certificate for etcd.")
         @_tls_option("key", "Its private key.")
-        @click.option("--etcd-prefix", default="/registry", show_default=True, help="The apiserver's --etcd-prefix.")
+        @click.option("--etcd-prefix", metavar="PREFIX", help="Else the apiserver's --etcd-prefix, or /registry.")
+        @kubeconfig
+        @click.option("--server", "servers", metavar="URL", multiple=True, help="Another apiserver. Repeatable.")
+        @manifest
+        @click.option("--encryption-config", type=FILE, metavar="FILE", help="The apiserver's file, as it is in use.")
         @functools.wraps(command)
-        def wrapper(
-            etcd: str | None, cacert: Path | None, cert: Path | None, key: Path | None, etcd_prefix: str, **others: Any
-        ) -> Any:
-            from kmsplugin.cluster.etcd import EtcdAccess
+        def wrapper(**given: Any) -> Any:
+            from kmsplugin.cluster.api.access import KubeAccess
+            from kmsplugin.cluster.stores import EtcdFlags
+            from kmsplugin.cluster.survey import Where
 
-            return command(etcd=None if etcd is None else EtcdAccess(etcd, cacert, cert, key, etcd_prefix), **others)
+            def take(*names: str) -> dict[str, Any]:
+                return {name: given.pop(name) for name in names if name in given}
+
+            where = Where(
+                EtcdFlags(given.pop("etcd"), prefix=given.pop("etcd_prefix"), **take("cacert", "cert", "key")),
+                KubeAccess(**take("kubeconfig", "context", "qps", "parallel")),
+                **take("servers", "manifest", "encryption_config"),
+            )
+            return command(where=where, **given)
 
         return wrapper
 
     return decorate
+
+
+def with_wanted(command: Command) -> Command:
+    """Adds --resource, --all and --namespace, and hands them over as `wanted`."""
+
+    @resources
+    @click.option("--all", "encrypted", is_flag=True, help="Every resource that the apiserver's file encrypts.")
+    @namespaces
+    @functools.wraps(command)
+    def wrapper(resources: tuple[Resource, ...], encrypted: bool, namespaces: tuple[str, ...], **others: Any) -> Any:
+        from kmsplugin.cluster.judge.encryption import Wanted
+
+        # A recovery drill is about everything, unless some resources are named.
+        default = (EVERYTHING,) if others.get("recovery_key") else () if encrypted else (SECRETS,)
+        return command(
+            wanted=Wanted(Selection(resources or default, tuple(dict.fromkeys(namespaces))), encrypted), **others
+        )
+
+    return wrapper
+
+
+def wait(default: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--wait", type=DURATION, default=default, show_default=True, help="How long to wait for apiservers."
+    )
 
 
 def _tls_option(name: str, text: str) -> Callable[[Command], Command]:
@@ -118,6 +154,9 @@ namespaces = click.option(
     "--namespace", "-n", "namespaces", type=Parsed("name", _namespace), multiple=True, help="Only this one. Repeatable."
 )
 kubeconfig = stack(
-    click.option("--kubeconfig", type=FILE, metavar="FILE", help="Else $KUBECONFIG or ~/.kube/config."),
+    click.option("--kubeconfig", type=FILE, metavar="FILE", help="Else $KUBECONFIG, ~/.kube/config or the node's own."),
     click.option("--context", metavar="NAME", help="The kubeconfig's context."),
+)
+manifest = click.option(
+    "--apiserver-manifest", "manifest", type=FILE, metavar="FILE", help="The apiserver's static pod. Else kubeadm's."
 )

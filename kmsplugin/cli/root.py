@@ -5,7 +5,7 @@ import click
 from kmsplugin import __version__
 from kmsplugin.cli import cluster, keys, node
 from kmsplugin.cli.options import example
-from kmsplugin.cli.output import print_json
+from kmsplugin.cli.output import print_json, tell
 from kmsplugin.core.errors import ConfigError, KmsError, unexpected
 
 _CLUSTER_EXTRA = ("kubernetes", "tqdm")
@@ -19,6 +19,7 @@ _CLUSTER_EXTRA = ("kubernetes", "tqdm")
         keys.key,
         keys.recovery_key,
         cluster.encryption_config,
+        cluster.check,
         cluster.verify,
         cluster.reencrypt,
         cluster.rotate_keys,
@@ -57,7 +58,7 @@ def run(arguments: list[str]) -> int:
         logs.configure()
         logs.log.error(message, extra={"event": "exit", "exit_code": code})
     else:
-        click.echo(f"kmsplugin: {message}", err=True)
+        tell(f"kmsplugin: {message}")
         if "--json" in arguments:
             print_json({"error": message}, ok=False)
     return code

@@ -1,44 +1,78 @@
-"""The results of verify and reencrypt, for people."""
+"""The results of check, verify and reencrypt, for people."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-import click
-
-from kmsplugin.cli.output import print_table
+from kmsplugin.cli.output import print_table, say
 
 if TYPE_CHECKING:
-    from kmsplugin.cluster.reencrypt import Result
-    from kmsplugin.cluster.verify import Verification
+    from kmsplugin.cluster.jobs.check import Evidence
+    from kmsplugin.cluster.jobs.reencrypt import Result
+    from kmsplugin.cluster.jobs.rows import Row
+    from kmsplugin.cluster.jobs.verify import Verification
+    from kmsplugin.cluster.judge.findings import Finding
+
+
+_COLUMNS = {
+    "RESOURCE": "resource",
+    "ACTIVE KEY": "active",
+    "OLD KEY": "old",
+    "OTHER PROVIDER": "other_provider",
+    "PLAINTEXT": "plaintext",
+    "UNOPENABLE": "unopenable",
+}
+_DRILL_COLUMNS = {"RESOURCE": "resource", "OBJECTS": "objects", "RECOVERABLE": "recoverable", "LOST": "unopenable"}
+
+
+def print_evidence(evidence: "Evidence") -> None:
+    say(f"Active key: {evidence.key_id or 'none'}")
+    for etcd in evidence.etcd:
+        say(f"etcd: {etcd.endpoint}, cluster {etcd.cluster_id}, revision {etcd.revision}")
+    for server in evidence.apiservers:
+        about = filter(None, (server.name, server.version, server.address, "this node" if server.this_node else ""))
+        say(f"Apiserver: {', '.join(about)}")
+    _print_rows(_COLUMNS, evidence.resources)
+    print_findings(evidence.findings)
+    if evidence.ok:
+        say("OK: this node may take the change now." if evidence.change else "OK: all is proven.")
+    else:
+        verdict = "FAILED" if any(finding.status == "failed" for finding in evidence.findings) else "NOT PROVEN"
+        say(f"{verdict}: {'do not make this change yet' if evidence.change else 'see each cure above'}.")
+
+
+def print_findings(findings: Iterable["Finding"]) -> None:
+    for finding in findings:
+        say(f"{finding.status:<10}{finding.evidence}")
+        if finding.cure:
+            say(f"{'':<10}{'cure' if finding.status == 'failed' else 'to settle it'}: {finding.cure}")
 
 
 def print_verification(result: "Verification") -> None:
     rows = result.resources
     if result.key_id is None:
-        click.echo(f"Recovery key: {result.recovery_key}")
+        say(f"Recovery key: {result.recovery_key}")
         rows = [row for row in rows if row.old or row.offending]
-        columns = {"RESOURCE": "resource", "OBJECTS": "objects", "RECOVERABLE": "recoverable", "LOST": "unopenable"}
+        _print_rows(_DRILL_COLUMNS, rows)
     else:
-        click.echo(f"Active key: {result.key_id}")
-        columns = {
-            "RESOURCE": "resource",
-            "ACTIVE KEY": "active",
-            "OLD KEY": "old",
-            "OTHER PROVIDER": "other_provider",
-            "PLAINTEXT": "plaintext",
-            "UNOPENABLE": "unopenable",
-        }
-        if result.recovery_key or any(row.recoverable for row in rows):
-            columns["RECOVERABLE"] = "recoverable"
-    if rows:
-        print_table(list(columns), [[getattr(row, field) for field in columns.values()] for row in rows])
+        say(f"Active key: {result.key_id}")
+        recovery = result.recovery_key or any(row.recoverable for row in rows)
+        _print_rows(_COLUMNS | ({"RECOVERABLE": "recoverable"} if recovery else {}), rows)
     for row in rows:
         for offender in row.offenders:
-            click.echo(f"{row.resource} {offender.name}: {offender.problem}")
+            say(f"{row.resource} {offender.name}: {offender.problem}")
         if more := row.offending - len(row.offenders):
-            click.echo(f"{row.resource}: and {more} more")
+            say(f"{row.resource}: and {more} more")
     for resource in result.unmatched:
-        click.echo(f"{resource}: no objects found")
-    click.echo(_verdict(result))
+        say(f"{resource}: no objects found")
+    print_findings(result.findings)
+    say(_verdict(result))
+    if result.ok and result.findings:
+        say("That says nothing of what is unproven above. Only `kmsplugin check` vouches for the cluster.")
+
+
+def _print_rows(columns: dict[str, str], rows: list["Row"]) -> None:
+    if rows:
+        print_table(list(columns), [[getattr(row, field) for field in columns.values()] for row in rows])
 
 
 def _verdict(result: "Verification") -> str:
@@ -48,17 +82,16 @@ def _verdict(result: "Verification") -> str:
     )
     if result.key_id is None and (result.ok or shut):
         if shut:
-            return f"FAILED: this key would not bring back {shut} object(s). `kmsplugin reencrypt` covers old ones."
+            return f"FAILED: this key would not bring back {shut} object(s)."
         return f"OK: this key opens all {result.deks} stored DEK(s), which protect {recoverable} object(s)."
     if shut:
         return f"FAILED: {shut} object(s) would not open after a restart. Restart nothing until they do."
     if offending:
-        return (
-            f"FAILED: {offending} of {objects} object(s) are not under the active key.\n"
-            "Once the apiserver's config has kmsplugin write these resources, `kmsplugin reencrypt` moves them."
-        )
+        return f"FAILED: {offending} of {objects} object(s) are not under the active key."
     if result.ok:
-        return f"OK: all {objects} object(s) are under the active key, and their {result.deks} DEK(s) open."
+        return f"OK: all {objects} object(s) are under the active key, and open with their {result.deks} DEK(s)."
+    if any(finding.status == "failed" for finding in result.findings):
+        return "FAILED: what is stored is sound, but the cluster around it is not."
     if result.unmatched:
         return "FAILED: a resource matched nothing. Check its plural and group, or pass --allow-empty."
     return "FAILED: no DEK is stored, so nothing was proven."
@@ -70,17 +103,21 @@ def print_rewrite(result: "Result") -> None:
     header = ["RESOURCE", "OBJECTS", *("TO PATCH" if field == "pending" else field.upper() for field in fields)]
     print_table(header, [[row.resource, row.objects, *(getattr(row, field) for field in fields)] for row in rows])
     for failure in result.failures:
-        click.echo(f"{failure.resource} {failure.name}: {failure.problem}")
+        say(f"{failure.resource} {failure.name}: {failure.problem}")
     if (more := sum(row.failed for row in rows) - len(result.failures)) > 0:
-        click.echo(f"and {more} more")
+        say(f"and {more} more")
     if result.dry_run:
-        click.echo("Dry run: nothing was changed.")
+        say("Dry run: nothing was changed.")
     elif result.verification:
-        click.echo()
+        say("")
         print_verification(result.verification)
     elif result.failures:
-        click.echo("FAILED: mend the causes above, then run `kmsplugin reencrypt` again.")
+        say("FAILED: mend the causes above, then run `kmsplugin reencrypt` again.")
+    elif result.findings and result.ok:
+        say("\n".join(finding.evidence for finding in result.findings))
+        say("Done: they are stored as that file says, and so NOT under kmsplugin's key.")
+    elif result.findings:
+        print_findings(result.findings)
+        say("FAILED: not every object is under the active key.")
     else:
-        click.echo(
-            "Done. The apiserver also leaves unchanged what its config does not cover; `kmsplugin verify` tells."
-        )
+        say("Every object was offered for a rewrite, but etcd was not read. `kmsplugin check` proves what is stored.")

@@ -54,6 +54,10 @@ class Backend(Protocol):
     def timeout(self) -> float:
         """Seconds after which one of its requests has failed."""
 
+    @property
+    def shared(self) -> bool:
+        """Whether every node that uses it sees the same keys, as opposed to a copy of its own."""
+
     def list_keys(self) -> Listing:
         """Raises Unavailable when in doubt: a key that is left out counts as gone."""
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
+from kmsplugin.core import keyid
 from kmsplugin.core.backend import Backend, Kek
 from kmsplugin.core.errors import KmsError
 
@@ -19,6 +20,10 @@ class Finding:
 class KeyAdmin(Backend, Protocol):
     """No method destroys key material."""
 
+    @property
+    def copied_by_hand(self) -> bool:
+        """Whether a new key reaches other nodes only when the operator takes it there."""
+
     def init(self) -> Kek:
         """Makes the first key, and never over an existing one."""
 
@@ -26,10 +31,13 @@ class KeyAdmin(Backend, Protocol):
         """Adds a version. A staged one only reads."""
 
     def activate(self, version: int | None) -> Kek:
-        """Has a version write; the newest unless one is named."""
+        """Has a version write; the newest staged one unless one is named."""
 
     def retired_with(self, kek: Kek) -> tuple[Kek, ...]:
         """Every key that `retire` would take out of use, this one included."""
+
+    def named_by(self, key_id: str, transit_version: int | None, keks: tuple[Kek, ...]) -> Kek | None:
+        """Which of these keys a DEK with this id needs. `transit_version` is for one of vault-kubernetes-kms."""
 
     def retire(self, kek: Kek) -> str:
         """Takes a key out of use, and says what was done and how to undo it."""
@@ -45,3 +53,8 @@ def find_version(keys: tuple[Kek, ...], version: int) -> Kek:
     if not found:
         raise KmsError(f"there is no version {version}; see `kmsplugin key list`")
     return found[0]
+
+
+def find_id(keys: tuple[Kek, ...], key_id: str) -> Kek | None:
+    parsed = keyid.parse(key_id)
+    return next((kek for kek in keys if parsed and kek.id == parsed.kek), None)

@@ -86,6 +86,9 @@ class KeySet:
         known -= {link.backend.name for link in self.links if link.view.answered}
         return next((link.cause for link in self.links if link.backend.name in known), None)
 
+    def knows(self, wrapped: WrappedDek) -> bool:
+        return self._route(wrapped, keyid.parse(wrapped.key_id)) is not None
+
     async def find(self, wrapped: WrappedDek) -> Route:
         parsed = keyid.parse(wrapped.key_id)
         return self._route(wrapped, parsed) or await self._search(wrapped, parsed)

@@ -76,7 +76,14 @@ class Link:
         view = self.view
         keys = tuple(KeyReport.of(kek, view.active) for kek in view.keks.values())
         return BackendReport(
-            self.name, self.writes, self.state, view.cause, self.grace_left, view.credential_expires, keys
+            self.name,
+            self.writes,
+            self.state,
+            view.cause,
+            self.grace_left,
+            view.credential_expires,
+            keys,
+            self.backend.shared,
         )
 
     async def call(self, operation: str, work: Callable[[], T]) -> T:

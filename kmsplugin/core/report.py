@@ -30,6 +30,8 @@ class BackendReport:
     grace_left_seconds: float | None = None
     credential_expires: datetime | None = None
     keys: tuple[KeyReport, ...] = ()
+    # Whether every node that uses this backend sees the same keys, with nothing to copy.
+    shared: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,3 +55,7 @@ class Report:
     version: str = ""
     # Why the daemon is not running the config that it was last told to reload.
     reload_problem: str = ""
+    # Key ids that Decrypt was asked for lately, and that no backend has.
+    missing_key_ids: tuple[str, ...] = ()
+    # How long this daemon has been writing with `key_id`.
+    key_active_seconds: float = 0

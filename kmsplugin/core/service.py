@@ -11,6 +11,7 @@ from kmsplugin.core.cache import DekCache, Slot
 from kmsplugin.core.envelope import MAX_CIPHERTEXT, MAX_PLAINTEXT, Direct, Hierarchical, WrappedDek
 from kmsplugin.core.errors import BadCiphertext, BadPlaintext, ConfigError, NoWritingKey, Unavailable, UnknownKey
 from kmsplugin.core.keyset import KeySet, Route
+from kmsplugin.core.missing import MissingKeys, missing_key
 from kmsplugin.core.policy import Hooks, Policy
 from kmsplugin.core.report import Report, State
 
@@ -35,6 +36,8 @@ class KeyService:
         self._usable: frozenset[str] = frozenset()
         self._logged: dict[str, tuple[object, ...]] = {}
         self._ticker: asyncio.Task[None] | None = None
+        self._missing = MissingKeys(hooks.clock)
+        self._writing_since = "", hooks.clock()
 
     async def start(self) -> None:
         await self._keys.start(FIRST_ANSWER_PATIENCE)
@@ -81,7 +84,18 @@ class KeyService:
             state = "degraded"
         healthz, key_id = self.status()
         hierarchy, warnings = self._keys.policy.hierarchy, tuple(self._keys.warnings())
-        return Report(state, healthz, key_id, hierarchy, backends, self._cache.report(), warnings)
+        missing = self._missing.recent(self._keys.knows)
+        return Report(
+            state,
+            healthz,
+            key_id,
+            hierarchy,
+            backends,
+            self._cache.report(),
+            warnings + tuple(map(missing_key, missing)),
+            missing_key_ids=missing,
+            key_active_seconds=self._hooks.clock() - self._writing_since[1],
+        )
 
     async def refresh(self) -> None:
         await asyncio.gather(*(link.refresh() for link in self._keys.links))
@@ -119,7 +133,11 @@ class KeyService:
         return self._cache.get((key_id, ciphertext))
 
     async def decrypt(self, wrapped: WrappedDek) -> bytes:
-        route = await self._keys.find(wrapped)
+        try:
+            route = await self._keys.find(wrapped)
+        except UnknownKey:
+            self._missing.note(wrapped)
+            raise
         if (dek := self._open_in_memory(route, wrapped)) is not None:
             self._remember(wrapped, route.kek.id, dek)
             return dek
@@ -132,9 +150,9 @@ class KeyService:
         await asyncio.wait([miss])
         return miss.result()
 
-    async def prove(self, wrapped: WrappedDek) -> None:
+    async def prove(self, wrapped: WrappedDek) -> bytes:
         """Opens a DEK with no help from memory, as a daemon that has just started would have to."""
-        await self._open(await self._keys.find(wrapped), wrapped)
+        return await self._open(await self._keys.find(wrapped), wrapped)
 
     def _open_in_memory(self, route: Route, wrapped: WrappedDek) -> bytes | None:
         key = route.link.view.intermediates.get(route.kek.id)
@@ -216,6 +234,8 @@ class KeyService:
     def _settle(self) -> None:
         """Empties the memory of a backend whose grace has run out, and logs each change of state once."""
         key_id = self.status().key_id
+        if key_id != self._writing_since[0]:
+            self._writing_since = key_id, self._hooks.clock()
         for link in self._keys.links:
             if link.closed:
                 link.enforce_grace()

@@ -8,6 +8,7 @@ from kmsplugin.address import SocketAddress
 from kmsplugin.client import NotConnected
 from kmsplugin.core.errors import KmsError
 from kmsplugin.core.keyadmin import Finding
+from kmsplugin.core.missing import missing_key
 from kmsplugin.core.report import Report
 
 
@@ -26,8 +27,13 @@ def check_daemon(address: SocketAddress, report: Report | KmsError, key_id: str 
                 f"{backend.name} is {backend.state}: {backend.cause}",
                 "if the backend passed above, the daemon's user or environment differs from yours",
             )
+    missing = list(map(missing_key, report.missing_key_ids))
+    for message in missing:
+        mend = "give this node that key: copy the newest keyring, put its backend back, or undo its retirement"
+        yield Finding("failure", "daemon", message, mend)
     for warning in report.warnings:
-        yield Finding("warning", "daemon", warning, "see the daemon's log")
+        if warning not in missing:
+            yield Finding("warning", "daemon", warning, "see the daemon's log")
     if key_id and report.key_id not in ("", key_id):
         message = f"it writes with {report.key_id}, and this config gives {key_id}"
         yield Finding("warning", "daemon", message, "reload the daemon")

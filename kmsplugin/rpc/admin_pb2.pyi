@@ -124,6 +124,8 @@ class Report(_message.Message):
     REJECTED_PIN_FILES_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     RELOAD_PROBLEM_FIELD_NUMBER: _builtins.int
+    MISSING_KEY_IDS_FIELD_NUMBER: _builtins.int
+    KEY_ACTIVE_SECONDS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"ok", "degraded" or "failed"."""
     healthz: _builtins.str
@@ -132,6 +134,8 @@ class Report(_message.Message):
     version: _builtins.str
     reload_problem: _builtins.str
     """Why the config that was last reloaded is not the one in use."""
+    key_active_seconds: _builtins.float
+    """How long this daemon has been writing with key_id."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendReport]: ...
     @_builtins.property
@@ -140,6 +144,10 @@ class Report(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def rejected_pin_files(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def missing_key_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Asked for by Decrypt lately, and held by no backend."""
+
     def __init__(
         self,
         *,
@@ -153,10 +161,12 @@ class Report(_message.Message):
         rejected_pin_files: _abc.Iterable[_builtins.str] | None = ...,
         version: _builtins.str = ...,
         reload_problem: _builtins.str = ...,
+        missing_key_ids: _abc.Iterable[_builtins.str] | None = ...,
+        key_active_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "missing_key_ids", b"missing_key_ids", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -173,11 +183,14 @@ class BackendReport(_message.Message):
     GRACE_LEFT_SECONDS_FIELD_NUMBER: _builtins.int
     CREDENTIAL_EXPIRES_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     writes: _builtins.bool
     state: _builtins.str
     cause: _builtins.str
     grace_left_seconds: _builtins.float
+    shared: _builtins.bool
+    """Every node that uses it sees the same keys."""
     @_builtins.property
     def credential_expires(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -192,10 +205,11 @@ class BackendReport(_message.Message):
         grace_left_seconds: _builtins.float | None = ...,
         credential_expires: _timestamp_pb2.Timestamp | None = ...,
         keys: _abc.Iterable[Global___KeyReport] | None = ...,
+        shared: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds", "keys", b"keys", "name", b"name", "state", b"state", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds", "keys", b"keys", "name", b"name", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_left_seconds: _TypeAlias = _typing.Literal["grace_left_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_left_seconds: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds"]  # noqa: Y015

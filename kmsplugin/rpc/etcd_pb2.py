@@ -24,27 +24,29 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kmsplugin/rpc/etcd.proto\x12\x0c\x65tcdserverpb\"O\n\x0cRangeRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\x12\r\n\x05limit\x18\x03 \x01(\x03\x12\x10\n\x08revision\x18\x04 \x01(\x03\"p\n\rRangeResponse\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1c.etcdserverpb.ResponseHeader\x12#\n\x03kvs\x18\x02 \x03(\x0b\x32\x16.etcdserverpb.KeyValue\x12\x0c\n\x04more\x18\x03 \x01(\x08\"\"\n\x0eResponseHeader\x12\x10\n\x08revision\x18\x03 \x01(\x03\"&\n\x08KeyValue\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\r\n\x05value\x18\x05 \x01(\x0c\"\xaf\x01\n\x0f\x45ncryptedObject\x12\x0e\n\x06key_id\x18\x02 \x01(\t\x12\x13\n\x0bwrapped_dek\x18\x03 \x01(\x0c\x12\x43\n\x0b\x61nnotations\x18\x04 \x03(\x0b\x32..etcdserverpb.EncryptedObject.AnnotationsEntry\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x32\x46\n\x02KV\x12@\n\x05Range\x12\x1a.etcdserverpb.RangeRequest\x1a\x1b.etcdserverpb.RangeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kmsplugin/rpc/etcd.proto\x12\x0c\x65tcdserverpb\"O\n\x0cRangeRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\x12\r\n\x05limit\x18\x03 \x01(\x03\x12\x10\n\x08revision\x18\x04 \x01(\x03\"\x7f\n\rRangeResponse\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1c.etcdserverpb.ResponseHeader\x12#\n\x03kvs\x18\x02 \x03(\x0b\x32\x16.etcdserverpb.KeyValue\x12\x0c\n\x04more\x18\x03 \x01(\x08\x12\r\n\x05\x63ount\x18\x04 \x01(\x03\"6\n\x0eResponseHeader\x12\x12\n\ncluster_id\x18\x01 \x01(\x04\x12\x10\n\x08revision\x18\x03 \x01(\x03\"<\n\x08KeyValue\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x14\n\x0cmod_revision\x18\x03 \x01(\x03\x12\r\n\x05value\x18\x05 \x01(\x0c\"\x13\n\x11MemberListRequest\";\n\x12MemberListResponse\x12%\n\x07members\x18\x02 \x03(\x0b\x32\x14.etcdserverpb.Member\"\x1d\n\x06Member\x12\x13\n\x0b\x63lient_urls\x18\x04 \x03(\t2F\n\x02KV\x12@\n\x05Range\x12\x1a.etcdserverpb.RangeRequest\x1a\x1b.etcdserverpb.RangeResponse2Z\n\x07\x43luster\x12O\n\nMemberList\x12\x1f.etcdserverpb.MemberListRequest\x1a .etcdserverpb.MemberListResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kmsplugin.rpc.etcd_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ENCRYPTEDOBJECT_ANNOTATIONSENTRY']._loaded_options = None
-  _globals['_ENCRYPTEDOBJECT_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_RANGEREQUEST']._serialized_start=42
   _globals['_RANGEREQUEST']._serialized_end=121
   _globals['_RANGERESPONSE']._serialized_start=123
-  _globals['_RANGERESPONSE']._serialized_end=235
-  _globals['_RESPONSEHEADER']._serialized_start=237
-  _globals['_RESPONSEHEADER']._serialized_end=271
-  _globals['_KEYVALUE']._serialized_start=273
-  _globals['_KEYVALUE']._serialized_end=311
-  _globals['_ENCRYPTEDOBJECT']._serialized_start=314
-  _globals['_ENCRYPTEDOBJECT']._serialized_end=489
-  _globals['_ENCRYPTEDOBJECT_ANNOTATIONSENTRY']._serialized_start=439
-  _globals['_ENCRYPTEDOBJECT_ANNOTATIONSENTRY']._serialized_end=489
-  _globals['_KV']._serialized_start=491
-  _globals['_KV']._serialized_end=561
+  _globals['_RANGERESPONSE']._serialized_end=250
+  _globals['_RESPONSEHEADER']._serialized_start=252
+  _globals['_RESPONSEHEADER']._serialized_end=306
+  _globals['_KEYVALUE']._serialized_start=308
+  _globals['_KEYVALUE']._serialized_end=368
+  _globals['_MEMBERLISTREQUEST']._serialized_start=370
+  _globals['_MEMBERLISTREQUEST']._serialized_end=389
+  _globals['_MEMBERLISTRESPONSE']._serialized_start=391
+  _globals['_MEMBERLISTRESPONSE']._serialized_end=450
+  _globals['_MEMBER']._serialized_start=452
+  _globals['_MEMBER']._serialized_end=481
+  _globals['_KV']._serialized_start=483
+  _globals['_KV']._serialized_end=553
+  _globals['_CLUSTER']._serialized_start=555
+  _globals['_CLUSTER']._serialized_end=645
 # @@protoc_insertion_point(module_scope)

@@ -80,6 +80,12 @@ def _state(report: Report) -> Iterator[Metric]:
     yield _gauge("state", "1 for the daemon's state.", ["state"], {(s,): s == report.state for s in _STATES})
     yield _gauge("warnings", "Warnings that `kmsplugin status` shows.", [], {(): len(report.warnings)})
     yield _gauge(
+        "missing_key_ids",
+        "Key ids that were asked for lately, and are not here.",
+        [],
+        {(): len(report.missing_key_ids)},
+    )
+    yield _gauge(
         "active_key_info", "The key id that writes.", ["key_id"], {(report.key_id,): 1} if report.key_id else {}
     )
     yield _gauge(

@@ -1,6 +1,7 @@
 """The EncryptionConfiguration that we print keeps everything readable."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,8 @@ from hypothesis import strategies as st
 from kmsplugin.address import SocketAddress
 from kmsplugin.cluster.encryption.document import IDENTITY, Rule, providers_of, refusals
 from kmsplugin.cluster.encryption.edit import add_plugin
-from kmsplugin.cluster.resources import Resource
 from kmsplugin.core.errors import ConfigError
+from kmsplugin.store.resources import Resource
 
 SECRET = "c2VjcmV0LWtleS1vZi0zMi1ieXRlcy1mb3ItdGVzdHM="
 AESCBC = {"aescbc": {"keys": [{"name": "key1", "secret": SECRET}]}}
@@ -70,6 +71,7 @@ def test_a_rollout_goes_from_reading_to_writing_to_off(plugin):
     second = printed(plugin, existing=first)
     assert flat(second) == [(both, [ours, AESCBC, IDENTITY]), rest]
     assert printed(plugin, existing=second) == second
+    assert flat(printed(plugin, "--drop-old", "--no-identity", existing=second)) == [(both, [ours]), rest]
     assert flat(printed(plugin, "--off", existing=second)) == [(both, [IDENTITY, ours, AESCBC]), rest]
 
 
@@ -152,3 +154,33 @@ def test_doctor_finds_what_keeps_a_file_from_encrypting(plugin, rules, finding):
     result = plugin.json("doctor", "--encryption-config", plugin.folder / "enc.yaml", code=1 if finding else 0)
     failures = [each["message"] for each in result["findings"] if each["level"] == "failure"]
     assert finding in failures[0] if finding else not failures
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        lambda ours: [("secrets", ours), ("configmaps", AESCBC)],
+        lambda ours: [("secrets", ours), ("*.example.com", IDENTITY, AESCBC)],
+        lambda ours: [("secrets configmaps", AESCBC)],
+        lambda ours: [("configmaps", ours)],
+        lambda ours: [("secrets", IDENTITY, ours)],
+        lambda ours: [("secrets", kms("kmsplugin", "/else.sock"))],
+        lambda ours: [("secrets", kms("another", "/else.sock"))],
+    ],
+)
+def test_each_command_that_doctor_prints_clears_its_finding(plugin, rules):
+    plugin.run("key", "init")
+    file = plugin.folder / "a file.yaml"
+
+    def findings(text):
+        file.write_text(text)
+        found = plugin.json("doctor", "--encryption-config", file, code=None)["findings"]
+        return {
+            each["message"]: each["mend"] for each in found if each["check"] == "encryption config" and each["mend"]
+        }
+
+    text = document(*rules(kms("kmsplugin", plugin.socket)))
+    assert (before := findings(text))
+    for message, mend in before.items():
+        file.write_text(text)
+        assert message not in findings(plugin.run(*shlex.split(mend.split("`")[1])[1:]).stdout)

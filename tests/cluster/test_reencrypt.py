@@ -13,9 +13,11 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-from kmsplugin.cluster import discovery, layout
-from kmsplugin.cluster.kube import Kube, KubeAccess
-from kmsplugin.cluster.resources import EVERYTHING, Selection
+from kmsplugin.cluster.api import discovery
+from kmsplugin.cluster.api.access import KubeAccess
+from kmsplugin.cluster.api.kube import Kube
+from kmsplugin.store import layout
+from kmsplugin.store.resources import EVERYTHING, Selection
 from tests.cluster.test_apiserver import config_for
 from tests.harness.kube import SECRETS
 from tests.harness.plugin import COMMAND

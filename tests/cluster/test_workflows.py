@@ -71,6 +71,7 @@ def test_rotate_keys_on_vault_with_two_apiservers_loses_no_write_and_frees_the_o
     one, two = new_apiserver(config_for(node), host="node-a"), new_apiserver(config_for(other), host="node-b")
     one.kubectl("apply", "-f", ROOT / "deploy/rbac-cluster.yaml")
     one.kubectl("create", "clusterrolebinding", "operator", "--clusterrole=kmsplugin-operator", "--user=operator")
+    one.kubectl("apply", "-f", ROOT / "deploy/rbac-check.yaml")
     names = [f"secret-{number}" for number in range(40)]
     one.add_secrets(names)
     rights = (*transit.operator(), *etcd.flags)
@@ -112,7 +113,7 @@ def test_rotate_keys_on_vault_with_two_apiservers_loses_no_write_and_frees_the_o
     items = one.send("GET", SECRETS.format("default"))["items"]
     assert {i["metadata"]["name"]: set(i["metadata"]["labels"]) for i in items if "labels" in i["metadata"]} == written
 
-    retired = node.run("key", "retire", "2", *rights)
+    retired = node.run("key", "retire", "2", *rights, *one.kubeconfig("auditor"), "--server", two.url)
     assert "min_decryption_version to 3" in retired.stdout and "backups" in retired.stderr
     assert transit.vault.read(transit.path)["min_decryption_version"] == 3
     other.restart()
@@ -142,3 +143,20 @@ def test_a_local_keyring_rotates_everything_on_one_apiserver_and_is_staged_on_se
     before = daemon.keyring.read_bytes()
     refused = daemon.run("rotate-keys", *options, "--server", second.url, code=1).stderr
     assert "kmsplugin key rotate --stage" in refused and daemon.keyring.read_bytes() == before
+
+
+def test_a_second_rotation_does_not_leave_the_first_waiting_and_a_dry_run_needs_no_list(daemon, etcd, new_apiserver):
+    api = new_apiserver(config_for(daemon))
+    api.add_secret("one")
+    api.kubectl("apply", "-f", ROOT / "deploy/rbac-check.yaml")
+    api.kubectl("create", "clusterrole", "patcher", "--verb=patch", "--resource=secrets")
+    api.kubectl("create", "clusterrolebinding", "patcher", "--clusterrole=patcher", "--user=auditor")
+    options = (*api.kubeconfig("auditor"), *etcd.flags)
+    assert daemon.json("rotate-keys", *options, "--dry-run")["resources"][0]["pending"] == 1
+
+    first = Process([COMMAND, "rotate-keys", "--config", daemon.config, *options], daemon.folder / "first.log")
+    first.wait_until(lambda: "[3/5]" in first.tail(), "it waited for the apiserver")
+    first.signal(signal.SIGSTOP)
+    newest = daemon.json("rotate-keys", *options)["key_id"]
+    first.signal(signal.SIGCONT)
+    assert first.popen.wait(60) == 0 and ":v3:" in newest and f"Active key: {newest}" in first.tail()

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from kmsplugin.backends.local import keyring
 from kmsplugin.backends.pkcs11 import mechanisms
-from kmsplugin.cluster import layout, stored
-from kmsplugin.cluster.resources import Resource
 from kmsplugin.config.values import Duration
 from kmsplugin.core import envelope, keyid
 from kmsplugin.core.errors import BadCiphertext, Unavailable
 from kmsplugin.core.recovery import PublicKey
+from kmsplugin.store import layout, stored
+from kmsplugin.store.resources import Resource
 
 KEYRING = json.loads((Path(__file__).with_name("vectors") / "local.json").read_text())["keyring"]
 KEY = bytes(range(32))

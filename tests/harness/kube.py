@@ -5,26 +5,31 @@ import contextlib
 import functools
 import json
 import os
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import requests
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
-from kmsplugin.rpc import etcd_pb2
+from kmsplugin.rpc import etcd_pb2, stored_pb2
 from tests.harness.pki import Authority
-from tests.harness.processes import Process, free_port, missing, run, tool, wait_until
+from tests.harness.plugin import DEK
+from tests.harness.processes import Process, free_port, oldest_apiserver, run, tool, unshare, wait_until
 
-USERS = ("admin", "operator", "tenant", "nobody")
+USERS = {"admin": "system:masters", "auditor": "kmsplugin:checkers", "operator": "staff", "tenant": "staff"}
 SECRETS = "/api/v1/namespaces/{}/secrets"
+CONFIGMAPS = "/api/v1/namespaces/default/configmaps"
 TOKENS = "/apis/example.com/v1/namespaces/default/tokens"
 
 
 class Etcd:
-    def __init__(self, folder, snapshot=None):
+    def __init__(self, folder, snapshot=None, beside=None):
+        """An apiserver has one certificate for all of its etcds, so a second one goes `beside` the first."""
         folder.mkdir()
-        self.ca = Authority(folder)
-        self.cert, self.key = self.ca.issue("etcd")
+        self.ca = beside.ca if beside else Authority(folder)
+        self.cert, self.key = (beside.cert, beside.key) if beside else self.ca.issue("etcd")
         self.url, peer = f"https://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
         self.flags = ("--etcd", self.url, "--cacert", self.ca.file, "--cert", self.cert, "--key", self.key)
         self.env = {
@@ -65,6 +70,9 @@ class Etcd:
         # A PutRequest has the key and the value as fields 1 and 2, as a RangeRequest has its two ends.
         self._put(etcd_pb2.RangeRequest(key=key.encode(), range_end=value).SerializeToString(), timeout=30)
 
+    def store(self, key, wrapped, content=b"content", provider="kmsplugin", **changes):
+        self.put(key, stored_value(key, wrapped, content, provider, **changes))
+
     def plant_secrets(self, names, namespace="default"):
         """Stores Secrets in plaintext behind the apiserver's back, as if from before encryption was on."""
 
@@ -77,24 +85,30 @@ class Etcd:
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(plant, names))
 
+    def metric(self, name):
+        with requests.Session() as session:
+            session.trust_env = False
+            text = session.get(f"{self.url}/metrics", verify=self.ca.file, cert=(self.cert, self.key), timeout=30).text
+        return next(float(line.split()[1]) for line in text.splitlines() if line.startswith(f"{name} "))
+
     def compact(self):
         revision = json.loads(self.ctl("put", "/elsewhere", "x", "-w", "json"))["header"]["revision"]
         self.ctl("compact", revision)
 
 
 class ApiServer:
-    def __init__(self, folder, etcd, encryption_config, *flags, host=None):
+    def __init__(self, folder, etcd, encryption_config, *flags, host=None, oldest=False):
         """An apiserver's identity is its host name, so each of several needs its own `host`."""
         folder.mkdir()
         self.folder, self.etcd, self.port = folder, etcd, free_port()
         self.url = f"https://127.0.0.1:{self.port}"
         self.encryption_config = folder / "encryption.yaml"
         self.encryption_config.write_text(encryption_config)
-        users = "".join(f"{user}-token,{user},{user}{',system:masters' * (user == 'admin')}\n" for user in USERS)
+        users = "".join(f"{user}-token,{user},{user},{group}\n" for user, group in USERS.items())
         (folder / "tokens.csv").write_text(users)
         self.command = [
             *(_with_host_name(host) if host else ()),
-            tool("kube-apiserver"),
+            oldest_apiserver() if oldest else tool("kube-apiserver"),
             *(f"--etcd-servers={etcd.url}", f"--etcd-cafile={etcd.ca.file}"),
             *(f"--etcd-certfile={etcd.cert}", f"--etcd-keyfile={etcd.key}"),
             *(f"--tls-cert-file={etcd.cert}", f"--tls-private-key-file={etcd.key}", f"--secure-port={self.port}"),
@@ -110,13 +124,13 @@ class ApiServer:
         self.session.headers["Authorization"] = "Bearer admin-token"
         self.process = None
 
-    def start(self, encryption_config=None):
+    def start(self, encryption_config=None, ready=True):
         """Kills it first, if it runs."""
         self.kill()
         if encryption_config:
             self.encryption_config.write_text(encryption_config)
         self.process = Process(self.command, self.folder / "apiserver.log")
-        self.process.wait_until(self.ready, "the apiserver was ready", seconds=120, pause=0.25)
+        self.process.wait_until(self.ready if ready else self._serves, "the apiserver was up", seconds=120, pause=0.25)
         wait_until(lambda: self.request("GET", "/api/v1/namespaces/default").ok, "the default namespace")
         return self
 
@@ -127,6 +141,10 @@ class ApiServer:
     def ready(self):
         with contextlib.suppress(requests.ConnectionError, requests.Timeout):
             return self.request("GET", "/readyz").ok
+
+    def _serves(self):
+        with contextlib.suppress(requests.ConnectionError, requests.Timeout):
+            return self.request("GET", "/livez").ok
 
     def request(self, method, path, body=None):
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
@@ -160,6 +178,9 @@ class ApiServer:
     def add_secret(self, name, namespace="default", metadata=None, **fields):
         body = {"metadata": {"name": name, **(metadata or {})}, "stringData": {"value": content(name)}, **fields}
         return self.send("POST", SECRETS.format(namespace), body)
+
+    def add_configmap(self, name):
+        return self.send("POST", CONFIGMAPS, {"metadata": {"name": name}, "data": {"value": content(name)}})
 
     def add_secrets(self, names, namespace="default"):
         with ThreadPoolExecutor(8) as pool:
@@ -197,6 +218,15 @@ class ApiServer:
         wait_until(written, f"a write under {key_id}", seconds=90, pause=1)
 
 
+def stored_value(key, wrapped, content=b"content", provider="kmsplugin", **changes):
+    """What an apiserver would store under `key`, had it been given `wrapped` for the harness's DEK."""
+    info, nonce = os.urandom(32), os.urandom(12)
+    data = info + nonce + AESGCM(HKDFExpand(SHA256(), 32, info).derive(DEK)).encrypt(nonce, content, key.encode())
+    fields = {"key_id": wrapped.key_id, "wrapped_dek": wrapped.ciphertext, "annotations": wrapped.annotations}
+    record = stored_pb2.EncryptedObject(data=data, dek_type=1, **fields | changes)
+    return f"k8s:enc:kms:v2:{provider}:".encode() + record.SerializeToString()
+
+
 def content(name):
     return f"the-plain-content-of-{name}"
 
@@ -206,7 +236,4 @@ def contents(*names):
 
 
 def _with_host_name(host):
-    unshare = [tool("unshare"), "--uts", *(["--map-root-user"] if os.geteuid() else [])]
-    if subprocess.run([*unshare, "true"], capture_output=True).returncode:
-        missing("the right to run `unshare --uts`")
-    return [*unshare, "sh", "-c", f'hostname {host} && exec "$@"', "sh"]
+    return [*unshare("--uts"), "sh", "-c", f'hostname {host} && exec "$@"', "sh"]

@@ -10,7 +10,7 @@ from pathlib import Path
 import grpc
 
 from kmsplugin.rpc import kms_pb2, kms_pb2_grpc
-from tests.harness.processes import Process, wait_until
+from tests.harness.processes import Process, unshare, wait_until
 
 COMMAND = str(Path(sys.executable).with_name("kmsplugin"))
 DEK = bytes(range(100, 132))
@@ -31,9 +31,11 @@ def save_secret(path, text):
     return draft.replace(path)
 
 
-def cli(*arguments, code=0, env=None, **options):
+def cli(*arguments, code=0, env=None, within=(), off_node=False, **options):
+    """`off_node` hides this machine's processes, so that the command finds no apiserver by itself."""
+    within = unshare("--pid", "--fork", "--mount-proc") if off_node else within
     done = subprocess.run(
-        [COMMAND, *map(str, arguments)],
+        [*map(str, within), COMMAND, *map(str, arguments)],
         capture_output=True,
         text=True,
         env=os.environ | (env or {}),
@@ -80,7 +82,7 @@ class Plugin:
         return self
 
     def run(self, *arguments, **options):
-        return cli(*arguments, "--config", self.config, env=self.env, **options)
+        return cli(*arguments, "--config", self.config, **{"env": self.env} | options)
 
     def json(self, *arguments, **options):
         return json.loads(self.run(*arguments, "--json", **options).stdout)

@@ -31,6 +31,19 @@ def tool(name):
     return shutil.which(name, path=path) or missing(name)
 
 
+def oldest_apiserver():
+    path = ROOT / ".tools/oldest/bin/kube-apiserver"
+    return str(path) if path.exists() else missing("kube-apiserver 1.29")
+
+
+def unshare(*kinds):
+    """The start of a command that runs in namespaces of its own."""
+    command = [tool("unshare"), *kinds, *(["--map-root-user"] if os.geteuid() else [])]
+    if subprocess.run([*command, "true"], capture_output=True).returncode:
+        missing(f"the right to run `unshare {' '.join(kinds)}`")
+    return command
+
+
 def library(name):
     found = sorted(path for pattern in (name, f"*/{name}", f"*/*/{name}") for path in Path("/usr/lib").glob(pattern))
     return str(found[0]) if found else missing(name)

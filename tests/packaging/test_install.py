@@ -34,7 +34,7 @@ def test_it_serves_when_installed(plugin, folder, way):
     plugin.start("--init", command=[venv / "bin/kmsplugin"], cwd="/")
     assert plugin.decrypt(plugin.encrypt()) == DEK
     backends = "kmsplugin.backends.vault.admin, kmsplugin.backends.pkcs11.worker, kmsplugin.server.metrics"
-    run(venv / "bin/python", "-c", f"import {backends}, kmsplugin.doctor, kmsplugin.cluster.verify", cwd="/")
+    run(venv / "bin/python", "-c", f"import {backends}, kmsplugin.doctor, kmsplugin.cluster.jobs.check", cwd="/")
     done = subprocess.run([venv / "bin/kmsplugin", "reencrypt"], capture_output=True, text=True, cwd="/")
     assert done.returncode == 2 and "pip install '.[cluster]'" in done.stderr
 

@@ -10,10 +10,12 @@ from kmsplugin.backends.local.backend import LocalBackend
 from kmsplugin.backends.local.keyring import Entry, Keyring, decode
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import KmsError
-from kmsplugin.core.keyadmin import Finding, find_version
+from kmsplugin.core.keyadmin import Finding, find_id, find_version
 
 
 class LocalAdmin(LocalBackend):
+    copied_by_hand = True
+
     def init(self) -> Kek:
         kek = self.init_if_missing()
         if kek is None:
@@ -47,12 +49,20 @@ class LocalAdmin(LocalBackend):
         with self._locked() as path:
             ring = self._read()
             kek = find_version(ring.keks, version or max(kek.version for kek in ring.keks))
+            if version is None and kek.version == ring.active:
+                raise KmsError(
+                    f"nothing is staged in {self._path}: its newest key, {kek.id}, already writes. If a key was "
+                    "staged on another node, copy that node's keyring here first"
+                )
             if kek.version != ring.active:
                 files.replace_file(path, Keyring(ring.entries, kek.version).encode(), like=path)
         return kek
 
     def retired_with(self, kek: Kek) -> tuple[Kek, ...]:
         return (kek,)
+
+    def named_by(self, key_id: str, transit_version: int | None, keks: tuple[Kek, ...]) -> Kek | None:
+        return find_id(keks, key_id)
 
     def retire(self, kek: Kek) -> str:
         with self._locked() as path:
@@ -79,7 +89,7 @@ class LocalAdmin(LocalBackend):
                     "warning",
                     "staged key",
                     f"{kek.id} is staged and does not write yet",
-                    "copy the keyring to every node, then run `kmsplugin key activate` on each",
+                    "copy the keyring to every node, pass `kmsplugin check`, and run `kmsplugin key activate` on each",
                 )
 
     @contextlib.contextmanager

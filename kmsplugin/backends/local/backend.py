@@ -12,6 +12,7 @@ from kmsplugin.files import read_text
 class LocalBackend:
     name = "local"
     timeout = 3.0
+    shared = False
 
     def __init__(self, path: Path) -> None:
         self._path = path

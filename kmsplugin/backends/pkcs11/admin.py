@@ -5,6 +5,7 @@ from typing import NoReturn
 
 from kmsplugin.backends.pkcs11.backend import Pkcs11Backend
 from kmsplugin.backends.pkcs11.wire import label_of
+from kmsplugin.core import keyid
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import KmsError
 from kmsplugin.core.keyadmin import Finding, find_version
@@ -18,6 +19,8 @@ _RISKS = {
 
 
 class Pkcs11Admin(Pkcs11Backend):
+    copied_by_hand = False
+
     def init(self) -> Kek:
         if found := self._token_keys():
             raise KmsError(f"{found[-1].label} is on the token; `kmsplugin key rotate` adds a version")
@@ -37,6 +40,13 @@ class Pkcs11Admin(Pkcs11Backend):
 
     def retired_with(self, kek: Kek) -> tuple[Kek, ...]:
         return (kek,)
+
+    def named_by(self, key_id: str, transit_version: int | None, keks: tuple[Kek, ...]) -> Kek | None:
+        # One key on a token has an id for each `fingerprint` setting, so its label decides.
+        parsed = keyid.parse(key_id)
+        return next(
+            (kek for kek in keks if parsed and (parsed.backend, parsed.version) == (self.name, kek.version)), None
+        )
 
     def retire(self, kek: Kek) -> str:
         return (

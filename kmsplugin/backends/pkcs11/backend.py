@@ -14,6 +14,8 @@ from kmsplugin.core.errors import NoWritingKey, Unavailable
 
 
 class Pkcs11Backend:
+    shared = False  # Each node may have its own replica of the token.
+
     def __init__(self, config: Pkcs11Config, pins: RejectedPins) -> None:
         self.name = keyid.backend_name("pkcs11", config.key)
         self.timeout = config.timeout + 2

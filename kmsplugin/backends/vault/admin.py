@@ -10,7 +10,7 @@ from kmsplugin.backends.vault.connection import Reply
 from kmsplugin.config.schema import JwtAuth
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import Denied, KmsError
-from kmsplugin.core.keyadmin import Finding
+from kmsplugin.core.keyadmin import Finding, find_id
 
 _NO_STAGING = "Vault needs no staging: every node sees a new version as soon as it is made"
 _LOOPBACK = re.compile(r"localhost|127(\.[0-9]+){3}|::1")
@@ -20,6 +20,8 @@ _NEW_KEY = "this cannot be turned off: make a new key, put it first and run `kms
 
 
 class VaultAdmin(VaultBackend):
+    copied_by_hand = False
+
     def init(self) -> Kek:
         if self._read_key() is not None:
             raise KmsError(f"{self._path('keys')} exists; `kmsplugin key rotate` adds a version")
@@ -38,6 +40,9 @@ class VaultAdmin(VaultBackend):
 
     def retired_with(self, kek: Kek) -> tuple[Kek, ...]:
         return tuple(other for other in self.list_keys().keys if other.version <= kek.version)
+
+    def named_by(self, key_id: str, transit_version: int | None, keks: tuple[Kek, ...]) -> Kek | None:
+        return find_id(keks, key_id) or next((kek for kek in keks if kek.version == transit_version), None)
 
     def retire(self, kek: Kek) -> str:
         data = self._read_key()

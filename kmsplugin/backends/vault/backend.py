@@ -23,6 +23,8 @@ _BAD_DATA = ("authentication failed", "invalid ciphertext", "decryption error", 
 
 
 class VaultBackend:
+    shared = True
+
     def __init__(self, config: VaultConfig) -> None:
         self.name = keyid.backend_name("vault", config.key)
         self.timeout = float(config.timeout)

@@ -4,18 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 import yaml
 
+from kmsplugin import files
 from kmsplugin.address import SocketAddress
-from kmsplugin.cluster.resources import EVERYTHING, Resource
 from kmsplugin.core.errors import ConfigError
-from kmsplugin.files import read_text
+from kmsplugin.store.resources import EVERYTHING, Resource
 
-Provider = dict[str, Any]
+ProviderEntry = dict[str, Any]
 
-IDENTITY: Provider = {"identity": {}}
+IDENTITY: ProviderEntry = {"identity": {}}
 _TYPE = "apiserver.config.k8s.io/v1", "EncryptionConfiguration"
 _KINDS = ("identity", "kms", "aescbc", "aesgcm", "secretbox")
 
@@ -23,25 +22,18 @@ _KINDS = ("identity", "kms", "aescbc", "aesgcm", "secretbox")
 @dataclass(frozen=True)
 class Rule:
     resources: tuple[Resource, ...]
-    providers: tuple[Provider, ...] = field(repr=False)  # Some hold keys.
+    providers: tuple[ProviderEntry, ...] = field(repr=False)  # Some hold keys.
 
 
-def kms_name(provider: Provider) -> str | None:
+def kms_name(provider: ProviderEntry) -> str | None:
     return str(provider["kms"].get("name")) if "kms" in provider else None
 
 
-def listens_at(provider: Provider, address: SocketAddress) -> bool:
-    endpoint = provider["kms"].get("endpoint") if "kms" in provider else None
-    try:
-        # /var/run is a link to /run wherever there is systemd.
-        text = unquote(str(endpoint)).replace("unix:///var/run/", "unix:///run/")
-        ours = address.endpoint.replace("unix:///var/run/", "unix:///run/")
-        return text.startswith("unix:///") and SocketAddress.parse(text, Path("/")).endpoint == ours
-    except ValueError:
-        return False
+def listens_at(provider: ProviderEntry, address: SocketAddress) -> bool:
+    return "kms" in provider and address.is_at(SocketAddress.from_endpoint(str(provider["kms"].get("endpoint"))))
 
 
-def providers_of(rules: Sequence[Rule], resource: Resource) -> list[Provider]:
+def providers_of(rules: Sequence[Rule], resource: Resource) -> list[ProviderEntry]:
     """The first writes and all read. The closest name wins, and rules that repeat a name add up."""
     for name in (resource, Resource("*", resource.group), EVERYTHING):
         if found := [provider for rule in rules if name in rule.resources for provider in rule.providers]:
@@ -74,7 +66,15 @@ def refusals(rules: Sequence[Rule]) -> Iterator[str]:
 
 
 def read(path: Path) -> list[Rule]:
-    text = read_text(path, "EncryptionConfiguration", ConfigError)
+    return parse(read_bytes(path), path)
+
+
+def read_bytes(path: Path) -> bytes:
+    return files.read_bytes(path, _TYPE[1], ConfigError)
+
+
+def parse(data: bytes, path: Path) -> list[Rule]:
+    text = files.decode_text(data, path, _TYPE[1], ConfigError)
     if text.lstrip().startswith("{"):
         text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not.
     try:

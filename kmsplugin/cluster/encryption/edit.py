@@ -9,9 +9,17 @@ from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 from kmsplugin.address import SocketAddress
-from kmsplugin.cluster.encryption.document import IDENTITY, Provider, Rule, kms_name, listens_at, providers_of, refusals
-from kmsplugin.cluster.resources import Resource
+from kmsplugin.cluster.encryption.document import (
+    IDENTITY,
+    ProviderEntry,
+    Rule,
+    kms_name,
+    listens_at,
+    providers_of,
+    refusals,
+)
 from kmsplugin.core.errors import ConfigError
+from kmsplugin.store.resources import Resource
 
 T = TypeVar("T")
 # "write": kmsplugin writes. "read": whatever writes today goes on writing. "off": plaintext is written.
@@ -33,7 +41,9 @@ def add_plugin(
     name: str | None = None,
     mode: Mode = "write",
     identity: bool = True,
+    old_providers: bool = True,
 ) -> Edit:
+    """Without `identity` or `old_providers`, our rule stops reading with those. Other rules keep theirs."""
     for refusal in refusals(rules):
         raise ConfigError(f"the apiserver would refuse the existing file: {refusal}")
     ours = _our_provider(rules, address, name)
@@ -49,7 +59,7 @@ def add_plugin(
     writer, pins = (IDENTITY if mode == "off" else ours), list[Rule]()
     if mode == "read":
         writer, pins = _keep_writers(rules, taken, listed)
-    providers = _distinct([writer, ours, *(p for p in readers if identity or p != IDENTITY)])
+    providers = _distinct([writer, ours, *(p for p in readers if (identity if p == IDENTITY else old_providers))])
     kept = [
         Rule(left, rule.providers) for rule in rules if (left := tuple(r for r in rule.resources if r not in taken))
     ]
@@ -66,7 +76,7 @@ def add_plugin(
     raise ConfigError("no order of the rules keeps each from being masked; name more resources with --resource")
 
 
-def _our_provider(rules: Sequence[Rule], address: SocketAddress, name: str | None) -> Provider:
+def _our_provider(rules: Sequence[Rule], address: SocketAddress, name: str | None) -> ProviderEntry:
     """The name is part of every stored value, so a provider that has our socket keeps its name."""
     existing = [provider for rule in rules for provider in rule.providers if "kms" in provider]
     at_our_socket = next((kms_name(provider) for provider in existing if listens_at(provider, address)), None)
@@ -111,7 +121,7 @@ def _exempt(rules: Sequence[Rule], resource: Resource) -> bool:
 
 def _keep_writers(
     rules: Sequence[Rule], taken: list[Resource], listed: tuple[Resource, ...]
-) -> tuple[Provider, list[Rule]]:
+) -> tuple[ProviderEntry, list[Rule]]:
     """Our rule has one writer. A resource with another keeps it through a rule of its own, placed before."""
     writers = {resource: providers_of(rules, resource)[0] for resource in taken}
     fixed = _distinct(w for r, w in writers.items() if r.wild or r not in listed or "kms" in w)
@@ -125,7 +135,7 @@ def _keep_writers(
     return writer, [Rule(tuple(r for r in listed if writers[r] == other), (other,)) for other in others]
 
 
-def _refuse_clashing_keys(providers: list[Provider]) -> None:
+def _refuse_clashing_keys(providers: list[ProviderEntry]) -> None:
     """AES-CBC under the wrong key can give garbage rather than an error, so one name must mean one key."""
     secrets: dict[str, object] = {}
     for key in (key for provider in providers for key in provider.get("aescbc", {}).get("keys", ())):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
-from kmsplugin.cluster import layout
-from kmsplugin.cluster.kube import ApiError, Kube
-from kmsplugin.cluster.resources import Resource, Selection
+from kmsplugin.cluster.api.kube import ApiError, Kube
 from kmsplugin.core.errors import KmsError
+from kmsplugin.store import layout
+from kmsplugin.store.resources import Resource, Selection
 
 _METADATA_LIST = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _PAGE = 500

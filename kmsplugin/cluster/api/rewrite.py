@@ -12,18 +12,18 @@ from typing import Literal, NoReturn
 
 from tqdm import tqdm
 
-from kmsplugin.cluster import layout
-from kmsplugin.cluster.discovery import Served, pages
-from kmsplugin.cluster.etcd import Etcd
-from kmsplugin.cluster.kube import ApiError, Kube
-from kmsplugin.cluster.resources import ObjectName, Selection
-from kmsplugin.cluster.stored import chosen_objects
-from kmsplugin.core.envelope import WrappedDek
+from kmsplugin.cluster.api.discovery import Served, pages
+from kmsplugin.cluster.api.kube import ApiError, Kube
 from kmsplugin.core.errors import KmsError
+from kmsplugin.store import layout
+from kmsplugin.store.census import chosen_entries, name_of
+from kmsplugin.store.resources import ObjectName, Resource, Selection
+from kmsplugin.store.scan import Entry, Store
 
 _METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 FAILURES_KEPT = 1000
 Outcome = Literal["pending", "rewritten", "unchanged", "vanished", "failed"]
+IsCurrent = Callable[[Resource, Entry], bool]
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Rewrite:
 @dataclass(frozen=True, slots=True)
 class _Target:
     name: ObjectName
-    version: str | None = None  # Unknown for a name that came from etcd.
+    version: str
     current: bool = False
 
 
@@ -63,7 +63,13 @@ def missing_right(verb: str, served: Served, namespace: str, *, scoped: bool) ->
     return KmsError(f"forbidden: you lack the right to {verb} {served.resource} {where}; grant it as in {mend}")
 
 
+def _never(resource: Resource, entry: Entry) -> bool:
+    return False
+
+
 class Rewriter:
+    """Patches the objects of some resources, several at a time, and counts what came of each."""
+
     def __init__(self, kube: Kube, namespaces: Sequence[str], *, parallel: int, dry_run: bool) -> None:
         self._kube = kube
         self._namespaces = tuple(namespaces)
@@ -72,13 +78,13 @@ class Rewriter:
         self._result = Rewrite()
         self._lock = threading.Lock()
 
-    def run(self, resources: Sequence[Served], skip: tuple[Etcd, str] | None = None) -> Rewrite:
-        """With `skip`, an etcd and the active key id, names come from etcd and current objects get no patch."""
+    def run(self, resources: Sequence[Served], stores: Sequence[Store] = (), is_current: IsCurrent = _never) -> Rewrite:
+        """With `stores`, names come from there and not from the API, and objects that are current get no patch."""
         for served in resources:
             tally = Tally(str(served.resource))
             self._result.resources.append(tally)
             with tqdm(desc=tally.resource, unit=" objects", disable=None, leave=False) as bar:
-                targets = self._stored(served, *skip) if skip else self._listed(served, tally, bar)
+                targets = self._stored(served, stores, is_current) if stores else self._listed(served, tally, bar)
                 self._work_through(served, targets, tally, bar.update)
         return self._result
 
@@ -155,10 +161,11 @@ class Rewriter:
                     tally.failed += 1
                 self._fail(served, f"{namespace}/*" if namespace else "*", f"cannot list them: {error}; try --etcd")
 
-    def _stored(self, served: Served, etcd: Etcd, key_id: str) -> Iterator[_Target]:
+    def _stored(self, served: Served, stores: Sequence[Store], is_current: IsCurrent) -> Iterator[_Target]:
         selection = Selection((layout.stored_as(served.resource),), self._namespaces)
-        for name, protection in chosen_objects(etcd, selection):
-            yield _Target(name, current=isinstance(protection, WrappedDek) and protection.key_id == key_id)
+        for store in stores:
+            for resource, entry in chosen_entries(store, selection):
+                yield _Target(name_of(entry.key, store.prefix), str(entry.mod_revision), is_current(resource, entry))
 
     def _fail(self, served: Served, name: str, problem: object) -> None:
         with self._lock:

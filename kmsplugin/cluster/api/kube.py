@@ -9,7 +9,6 @@ import json
 import os
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -21,6 +20,7 @@ from kubernetes.client.configuration import Configuration
 from kubernetes.client.rest import RESTClientObject
 
 from kmsplugin import __version__
+from kmsplugin.cluster.api.access import KubeAccess
 from kmsplugin.core.errors import ConfigError, KmsError
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=70)
@@ -32,6 +32,10 @@ class Unreachable(KmsError):
     """No answer came from an apiserver."""
 
 
+class Untrusted(Unreachable):
+    """An apiserver's certificate does not match the kubeconfig's CA, or the name that we asked for."""
+
+
 class ApiError(KmsError):
     def __init__(self, response: urllib3.BaseHTTPResponse) -> None:
         try:
@@ -39,17 +43,10 @@ class ApiError(KmsError):
         except ValueError:
             body = None
         self.status = response.status
+        self.text = response.data.decode(errors="replace")
         self.body: dict[str, Any] = body if isinstance(body, dict) else {}
         text = " ".join(str(self.body.get("message") or response.reason).split())[:400]
         super().__init__(f"{text} (HTTP {self.status})")
-
-
-@dataclass(frozen=True)
-class KubeAccess:
-    kubeconfig: Path | None = None
-    context: str | None = None
-    qps: float = 0
-    parallel: int = 16
 
 
 class _Pace:
@@ -84,13 +81,15 @@ class Kube:
         self._pauses: tuple[float, ...] = _PAUSES
         self.server: str = self._settings.host.rstrip("/")
 
-    def at(self, server: str) -> "Kube":
+    def at(self, server: str, tls_name: str | None = None) -> "Kube":
         """The same credentials on a new connection, which a balancer may lead to another apiserver."""
         other = copy.copy(self)
         other.server = (server if "://" in server else f"https://{server}").rstrip("/")
         if self.server.startswith("https://") and not other.server.startswith("https://"):
             raise ConfigError(f"--server {server} would send your credentials in the clear; use https://")
-        other._pool = RESTClientObject(self._settings).pool_manager
+        settings = copy.copy(self._settings)
+        settings.tls_server_name = tls_name or settings.tls_server_name
+        other._pool = RESTClientObject(settings).pool_manager
         other._pauses = ()
         return other
 
@@ -138,7 +137,9 @@ class Kube:
                     timeout=_TIMEOUT,
                 )
             except (urllib3.exceptions.HTTPError, OSError) as error:
-                if isinstance(error, urllib3.exceptions.SSLError) or (pause := next(pauses, None)) is None:
+                if isinstance(error, urllib3.exceptions.SSLError):
+                    raise Untrusted(f"cannot reach {self.server}: {_cause(error)}") from None
+                if (pause := next(pauses, None)) is None:
                     raise Unreachable(f"cannot reach {self.server}: {_cause(error)}") from None
                 time.sleep(pause)
                 continue

@@ -1,6 +1,6 @@
 """Where the apiserver keeps each resource in etcd, below its prefix."""
 
-from kmsplugin.cluster.resources import ObjectName, Resource
+from kmsplugin.store.resources import ObjectName, Resource, Selection
 
 # A custom resource's key begins with its group. These leave the group out.
 _BUILT_IN = {
@@ -39,13 +39,21 @@ _FOLDERS = {
     for group, plurals in _BUILT_IN.items()
     for plural in plurals.split()
 }
+BUILT_IN = tuple(_FOLDERS)
 _RESOURCES = {folder: resource for resource, folder in _FOLDERS.items()}
 _ALIASES = {Resource("events", "events.k8s.io"): Resource("events")}
 
 # The group of a built-in resource that is newer than the table above.
 UNKNOWN_GROUP = "unknown"
-# The apiserver's own records. No API reaches them, so no command can rewrite them.
-INTERNAL = frozenset(Resource(folder, UNKNOWN_GROUP) for folder in ("ranges", "masterleases", "peerserverleases"))
+# The apiserver's own records. No API reaches them, so no command can rewrite them. The last is for keys with
+# no folder, such as kine's /registry/health.
+INTERNAL = frozenset(Resource(folder, UNKNOWN_GROUP) for folder in ("ranges", "masterleases", "peerserverleases", ""))
+# Stands for whatever shares the etcd under another prefix, such as a second cluster.
+OUTSIDE = Resource("keys outside the apiserver's prefix", UNKNOWN_GROUP)
+
+
+def label(resource: Resource) -> str:
+    return resource.plural if resource.group == UNKNOWN_GROUP else str(resource)
 
 
 def stored_as(resource: Resource) -> Resource:
@@ -69,6 +77,23 @@ def chooses(chosen: Resource, stored: Resource) -> bool:
     if stored.group == UNKNOWN_GROUP and chosen.group in _BUILT_IN:
         return chosen.plural in ("*", stored.plural)  # It may be in this group, so it must not be passed over.
     return chosen.covers(stored) or any(chosen.covers(alias) and stored == to for alias, to in _ALIASES.items())
+
+
+def may_be(named: Resource, stored: Resource) -> bool:
+    """Whether a resource's exact name may stand for this stored one, which may be newer than the table above."""
+    return named == stored or (stored.group == UNKNOWN_GROUP and not named.wild and chooses(named, stored))
+
+
+def selects(selection: Selection, name: ObjectName) -> bool:
+    if selection.namespaces and name.namespace not in selection.namespaces:
+        return False
+    return any(chooses(resource, name.resource) for resource in selection.resources)
+
+
+def folders_of(selection: Selection) -> list[str]:
+    """Folders that do not overlap, and hold every chosen object between them."""
+    folders = {folder_of(resource) for resource in selection.resources}
+    return sorted(each for each in folders if not any(each != other and each.startswith(other) for other in folders))
 
 
 def folder_of(chosen: Resource) -> str:

@@ -1,0 +1,72 @@
+"""`verify` beside etcdctl's bare read, its memory, and what it costs etcd."""
+
+import contextlib
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+from bench.measure import Scores, beside, megabytes, peak_megabytes, seconds
+from tests.harness.kube import Etcd
+from tests.harness.plugin import COMMAND, Plugin
+from tests.harness.processes import Process, tool
+
+FEW, MANY, SIZE = 5000, 50000, 4000
+LARGE, LARGE_SIZE = 400, 1_000_000
+
+
+class ScanBench:
+    def __init__(self, folder: Path, scores: Scores, stack: contextlib.ExitStack) -> None:
+        self._folder, self._scores, self._stack = folder, scores, stack
+        self._node = Plugin(folder / "node").configure(refresh_interval=None)
+        stack.callback(self._node.kill)
+        self._wrapped = self._node.start("--init").encrypt()
+
+    def run(self) -> None:
+        etcd = self._new_etcd("small")
+        self._fill(etcd, range(FEW), SIZE)
+        few = self._peak(etcd)
+        self._fill(etcd, range(FEW, MANY), SIZE)
+        many = self._peak(etcd)
+        figure = f"{many:.1f} MB = {many / few:.2f}x that of {FEW} ({few:.1f} MB)"
+        self._scores.show(f"Peak memory of verify, {MANY} Secrets", figure, target="1.1x", met=many <= 1.1 * few)
+
+        read = [tool("etcdctl"), "get", "--prefix", "/registry/secrets/", "-w", "protobuf", "--command-timeout=60s"]
+        ours, theirs = [], []
+        for _ in range(7):
+            theirs.append(seconds(lambda: subprocess.run(read, env=etcd.env, stdout=subprocess.DEVNULL, check=True)))
+            ours.append(seconds(lambda: self._node.run("verify", *etcd.flags)))
+        figure, met = beside(median(ours), etcdctl=median(theirs)), median(ours) <= 1.5 * median(theirs)
+        self._scores.show(f"verify, {MANY} Secrets of 4 KB", figure, target="1.5x etcdctl", met=met)
+        etcd.process.kill()
+        self._gentleness(self._new_etcd("large"))
+
+    def _gentleness(self, etcd: Etcd) -> None:
+        self._fill(etcd, range(LARGE), LARGE_SIZE)
+        data, sent = LARGE * LARGE_SIZE, "etcd_network_client_grpc_sent_bytes_total"
+        before, resident = etcd.metric(sent), megabytes(etcd.process.pid, "RssAnon")
+        with ThreadPoolExecutor() as pool:
+            verifying, peak = pool.submit(self._node.run, "verify", *etcd.flags), resident
+            while not verifying.done():
+                peak = max(peak, megabytes(etcd.process.pid, "RssAnon"))
+            verifying.result()
+        built = (etcd.metric(sent) - before) / data
+        figure = f"{built:.2f}x the data; its own memory went from {resident:.0f} to {peak:.0f} MB"
+        self._scores.show(f"What etcd builds for verify, {LARGE} of 1 MB", figure, target="1.3x", met=built <= 1.3)
+
+    def _new_etcd(self, name: str) -> Etcd:
+        etcd = Etcd(self._folder / name)
+        self._stack.callback(etcd.process.kill)
+        return etcd
+
+    def _fill(self, etcd: Etcd, numbers: range, size: int) -> None:
+        def store(number: int) -> None:
+            etcd.store(f"/registry/secrets/team-{number % 50}/secret-{number}", self._wrapped, os.urandom(size))
+
+        with ThreadPoolExecutor(32 if size == SIZE else 2) as pool:
+            list(pool.map(store, numbers))
+
+    def _peak(self, etcd: Etcd) -> float:
+        command = [COMMAND, "verify", "--config", self._node.config, *etcd.flags]
+        return peak_megabytes(Process(command, self._folder / "run.log"))

@@ -1,0 +1,1 @@
+"""The Kubernetes API, called with the operator's rights."""

@@ -1,0 +1,18 @@
+"""What the flags say about reaching the Kubernetes API."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class KubeAccess:
+    kubeconfig: Path | None = None
+    context: str | None = None
+    qps: float = 0
+    parallel: int = 16
+
+    @property
+    def in_environment(self) -> bool:
+        """Whether kubectl would find a kubeconfig without a flag."""
+        return bool(os.environ.get("KUBECONFIG")) or os.path.exists(Path.home() / ".kube/config")  # noqa: PTH110

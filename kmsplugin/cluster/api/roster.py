@@ -1,0 +1,117 @@
+"""Puts Leases, sightings, records and this node's own files together, into one entry for each live apiserver."""
+
+import contextlib
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kmsplugin.cluster.api.apiservers import Sighting
+from kmsplugin.cluster.api.records import Record
+from kmsplugin.cluster.encryption.loaded import EncryptionFile
+from kmsplugin.cluster.encryption.rules import NO_ENCRYPTION, Rules
+from kmsplugin.cluster.facts import Apiserver, Keys, digest
+from kmsplugin.cluster.leases import Lease
+from kmsplugin.cluster.node.find import Node
+from kmsplugin.cluster.node.processes import exact_start, same_start
+from kmsplugin.cluster.node.settings import ENCRYPTION_FLAG
+
+_SHOWS_FILE = (1, 34)
+# An apiserver looks for a changed file every minute, and notes a reload only after it has tried the new providers.
+_RELOAD_PERIOD, _RELOAD_LENGTH = 60.0, 15.0
+# No apiserver reads its file sooner than this after it starts. Start times are rounded to 10 ms.
+_START_LENGTH = 0.05
+
+
+@dataclass(frozen=True)
+class Roster:
+    """What this node knows, with which it explains each sighting."""
+
+    node: Node | None
+    file: EncryptionFile | None  # The one in use on this node.
+    other_files: Sequence[EncryptionFile]
+    keys: Keys
+    records: Sequence[Record]
+
+    def apiservers(self, leases: Sequence[Lease], sightings: Sequence[Sighting]) -> list[Apiserver]:
+        hosts = {digest(lease.name): lease.host for lease in leases}
+        names = [self._name(sighting, hosts) for sighting in sightings]
+        left = sorted(set(hosts.values()) - set(names))
+        anonymous = [at for at, sighting in enumerate(sightings) if names[at] is None and sighting.identity is None]
+        if len(anonymous) == len(left) == 1:
+            names[anonymous.pop()] = left.pop()
+        found = [self._apiserver(name or each.address, each) for name, each in zip(names, sightings, strict=True)]
+        # A sighting with no name stands for one of the Leases that are left, but there is no telling which.
+        unseen = [" or ".join(left)] * (len(left) - len(anonymous)) if anonymous else left
+        return sorted([*found, *map(Apiserver, unseen)], key=lambda server: server.name)
+
+    def _name(self, sighting: Sighting, hosts: dict[str, str]) -> str | None:
+        if sighting.identity:
+            return hosts.get(sighting.identity)
+        guesses = [record.host for record in self.records if record.is_about(sighting)]
+        guesses += [socket.gethostname()] if self._is_process(sighting) else []
+        return next((host for host in guesses if host in hosts.values()), None)
+
+    def _is_process(self, sighting: Sighting) -> bool:
+        process = self.node.process if self.node else None
+        return process is not None and same_start(process.started, sighting.started)
+
+    def _apiserver(self, name: str, sighting: Sighting) -> Apiserver:
+        local = self._is_process(sighting) if self.node and self.node.process else name == socket.gethostname()
+        record = next((record for record in self.records if record.is_about(sighting)), None)
+        rules, source = self._rules(sighting, local, record)
+        return Apiserver(
+            name,
+            sighting.address,
+            sighting.version,
+            local,
+            rules,
+            source,
+            shows_file=sighting.version >= _SHOWS_FILE,
+            key_digests=sighting.key_digests,
+            kms_problem=sighting.kms_problem,
+            wrote=sighting.wrote,
+            keys=self.keys if local else record.keys_for(sighting) if record else None,
+            started=sighting.started,
+        )
+
+    def _rules(self, sighting: Sighting, local: bool, record: Record | None) -> tuple[Rules | None, str]:
+        for file in filter(None, (self.file, *self.other_files)):
+            if file.digest == sighting.file_digest:
+                return file.rules, f"it shows the digest of {file.path}"
+        if sighting.file_digest is None and not sighting.transforms:
+            running = self._running_flags() if local else None
+            if sighting.version >= _SHOWS_FILE or (running is not None and ENCRYPTION_FLAG not in running):
+                return NO_ENCRYPTION, "it has no EncryptionConfiguration"
+        if local and sighting.file_digest is None and (own := self._unchanged_file(sighting)):
+            return own.rules, f"{own.path} has not changed since it was loaded"
+        if record and (rules := record.rules_for(sighting)) is not None:
+            return rules, f"`kmsplugin check` on {record.host} recorded them"
+        return None, ""
+
+    def _running_flags(self) -> dict[str, str] | None:
+        process = self.node.process if self.node else None
+        return dict(process.settings.flags) if process and process.program == "kube-apiserver" else None
+
+    def _unchanged_file(self, sighting: Sighting) -> EncryptionFile | None:
+        """The file of this node's apiserver, if it is older than the moment at which that last read one."""
+        if self.file is None:
+            return None
+        file, sources = self.file, list[Path]()
+        with contextlib.suppress(OSError):
+            if self.node is not None:
+                running = self._running_flags() is not None and self.node.process
+                settings = running.settings if running else self.node.settings
+                path, sources = settings.file_of(ENCRYPTION_FLAG), list(settings.files)
+                # A file that is mounted on its own stays the old one when the node's is replaced.
+                if path is None or not path.samefile(file.path):
+                    return None
+            started = exact_start(sighting.started) + _START_LENGTH
+            changed = max(file.path.lstat().st_ctime, file.path.stat().st_ctime)
+            if any(source.stat().st_ctime > started for source in sources):
+                return None
+            if not sighting.reloaded:
+                return file if changed < started else None
+            polled_since = sighting.now > sighting.reloaded + _RELOAD_PERIOD + _RELOAD_LENGTH
+            return file if changed < sighting.reloaded - (0 if polled_since else _RELOAD_LENGTH) else None
+        return None

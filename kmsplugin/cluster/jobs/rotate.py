@@ -1,0 +1,104 @@
+"""`rotate-keys`: add a key, wait for every apiserver, rewrite, verify."""
+
+import time
+from dataclasses import replace
+
+from kmsplugin.cluster.api.rewrite import missing_right
+from kmsplugin.cluster.facts import digest
+from kmsplugin.cluster.jobs.reencrypt import Job, Result
+from kmsplugin.cluster.judge import encryption, sight
+from kmsplugin.core import keyid
+from kmsplugin.core.backend import Kek
+from kmsplugin.core.errors import KmsError
+from kmsplugin.core.keyadmin import KeyAdmin
+
+FINISH = "`kmsplugin reencrypt`, with the same options, finishes the job."
+_STAGING = """each of the {count} apiservers has its own copy of a local keyring, so rotate in steps:
+  1. On this node:   kmsplugin key rotate --stage
+  2. Copy the keyring to every other node, keeping its owner and mode.
+  3. On every node:  kmsplugin check, until it passes
+  4. On every node:  kmsplugin key activate
+  5. On any node:    kmsplugin reencrypt --all"""
+_DAEMON_PATIENCE = 30.0
+
+
+def rotate_keys(job: Job, admin: KeyAdmin) -> Result:
+    stages = 5 if job.survey.stores else 4
+    job.tell(f"[1/{stages}] Checking the daemon, the apiservers and your rights")
+    try:
+        key_id = _check(job, admin)
+    except KmsError as error:
+        raise KmsError(f"nothing was changed: {error}") from None
+    if job.options.dry_run:
+        return job.conclude(key_id, job.rewrite(skip_current=False))
+
+    def announce(step: str) -> None:
+        if step == "wait":
+            job.tell(f"[3/{stages}] Waiting for every apiserver to take {job.setup.plan.keys.writes}")
+        elif step == "rewrite" or job.survey.stores:
+            job.tell(f"[4/{stages}] Rewriting" if step == "rewrite" else "[5/5] Verifying")
+
+    job.tell(f"[2/{stages}] Adding a key")
+    try:
+        kek = admin.rotate(stage=False)
+    except KeyboardInterrupt:
+        raise KmsError(f"interrupted. If `kmsplugin key list` shows a new key, {FINISH}") from None
+    try:
+        _await_daemon(job, kek)
+        result = job.move(every_apiserver=True, announce=announce)
+    except (KmsError, KeyboardInterrupt) as error:
+        raise KmsError(f"{str(error) or 'interrupted'}\n{kek.id} was added, and nothing is lost. {FINISH}") from None
+    if result.verification or not result.key_id:
+        return result
+    written = sum(sighting.key_writes.get(digest(result.key_id), 0) for sighting in job.survey.sightings)
+    objects = sum(tally.rewritten + tally.unchanged for tally in result.resources)
+    findings = [*result.findings, *encryption.counted(result.key_id, objects, written)]
+    return replace(result, ok=result.ok and not findings, findings=findings)
+
+
+def _check(job: Job, admin: KeyAdmin) -> str:
+    facts = job.look(patient=True)
+    keys = facts.plan.keys
+    if keys.problem or (active := keyid.parse(keys.writes)) is None:
+        raise KmsError(f"the daemon's backend {keys.problem}")
+    if admin.list_keys().require_active().id != active.kek:
+        raise KmsError(f"the daemon writes with {active.kek}, and this config would not; reload the daemon")
+    if facts.api_problem:
+        raise KmsError(f"cannot watch the apiservers: {facts.api_problem}; see deploy/rbac-cluster.yaml")
+    for finding in encryption.able_to_follow(facts, job.options.wanted):
+        raise KmsError(str(finding))
+    if admin.copied_by_hand and len(facts.apiservers) > 1:
+        raise KmsError(_STAGING.format(count=len(facts.apiservers)))
+    for problem in job.survey.fleet.unreachable.values():
+        raise KmsError(problem)
+    for server in facts.apiservers:
+        if server.address is None:
+            raise KmsError(str(sight.out_of_reach(server)))
+    _check_rights(job)
+    return keys.writes
+
+
+def _check_rights(job: Job) -> None:
+    namespaces = job.options.wanted.named.namespaces
+    for served in job.served:
+        for namespace in namespaces or ("",):
+            for verb in ("patch",) if job.names_from_etcd else ("list", "patch"):
+                resource = served.resource
+                asked = {"verb": verb, "group": resource.group, "resource": resource.plural, "namespace": namespace}
+                review = job.kube.send(
+                    "POST",
+                    "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
+                    {"spec": {"resourceAttributes": asked}},
+                )
+                if not review["status"]["allowed"]:
+                    raise missing_right(verb, served, namespace, scoped=bool(namespaces))
+
+
+def _await_daemon(job: Job, kek: Kek) -> None:
+    deadline = time.monotonic() + _DAEMON_PATIENCE
+    while True:
+        job.setup = job.setup.refreshed()
+        if (active := keyid.parse(job.setup.plan.keys.writes)) and active.version >= kek.version:
+            return
+        if time.monotonic() > deadline:
+            raise KmsError("the daemon has not taken the new key; see `kmsplugin status`")

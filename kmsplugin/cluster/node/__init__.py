@@ -1,0 +1,1 @@
+"""This control-plane node: how its apiserver is set up, and which process it is."""

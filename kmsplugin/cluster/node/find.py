@@ -1,0 +1,91 @@
+"""Finds this node's apiserver: from a manifest, from k3s's files, or among the running processes."""
+
+import contextlib
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from kmsplugin.address import SocketAddress
+from kmsplugin.cluster.encryption import document
+from kmsplugin.cluster.node import processes
+from kmsplugin.cluster.node.k3s import read_k3s
+from kmsplugin.cluster.node.manifest import read_manifest
+from kmsplugin.cluster.node.processes import Process
+from kmsplugin.cluster.node.settings import ENCRYPTION_FLAG, Settings
+from kmsplugin.core.errors import ConfigError
+
+_KUBEADM = Path("/etc/kubernetes/manifests/kube-apiserver.yaml")
+_RKE2 = Path("/var/lib/rancher/rke2/agent/pod-manifests/kube-apiserver.yaml")
+_RKE2_KUBECONFIG = Path("/etc/rancher/rke2/rke2.yaml")
+
+
+@dataclass(frozen=True)
+class Node:
+    """This node's apiserver: the settings that it would start with, and its process if it runs."""
+
+    settings: Settings
+    process: Process | None
+
+
+def means_daemon(node: Node | None, endpoint: str, daemon: SocketAddress) -> bool:
+    """Whether a provider's endpoint is this daemon's socket, or is meant to be and lacks its mount."""
+    reached = node.settings.host_socket(endpoint) if node else None
+    with contextlib.suppress(OSError):
+        if reached is not None:
+            return daemon.is_at(reached) or Path(reached.name).samefile(daemon.name)
+    return daemon.is_at(SocketAddress.from_endpoint(endpoint))
+
+
+def find_node(
+    manifest: Path | None, daemon: SocketAddress | None, encryption_config: Path | None, *, any_process: bool = False
+) -> Node | None:
+    """A process counts if its file is `encryption_config` or names the daemon; with `any_process`, also if alone."""
+    running = list(processes.running())
+    if settings := _from_files(manifest):
+        return Node(settings, next((process for process in running if _runs(process, settings)), None))
+    nodes = [Node(process.settings, process) for process in running if process.program == "kube-apiserver"]
+    found = [node for node in nodes if _has_file(node, encryption_config)]
+    found = found or [node for node in nodes if daemon and _names_daemon(node, daemon)]
+    if not found and not (any_process and len(nodes) == 1):
+        return None
+    node = (found or nodes)[0]
+    return replace(node, settings=replace(node.settings, kubeconfig=_kubeconfig_beside(_KUBEADM)))
+
+
+def _from_files(manifest: Path | None) -> Settings | None:
+    if manifest is not None:
+        return read_manifest(manifest, _kubeconfig_beside(manifest))
+    # A user who may not read these files gets by with flags, as on any other machine.
+    for path in (_KUBEADM, _RKE2):
+        if os.access(path, os.R_OK):
+            return read_manifest(path, _kubeconfig_beside(path))
+    try:
+        return read_k3s()
+    except PermissionError:
+        return None
+
+
+def _kubeconfig_beside(manifest: Path) -> Path:
+    return _RKE2_KUBECONFIG if manifest == _RKE2 else manifest.absolute().parent.parent / "admin.conf"
+
+
+def _runs(process: Process, settings: Settings) -> bool:
+    if process.program == "k3s-server":
+        return settings.mounts is None
+    names = ("etcd-servers", "secure-port", "advertise-address")
+    return all(process.settings.flags.get(name) == settings.flags.get(name) for name in names)
+
+
+def _has_file(node: Node, given: Path | None) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(given and (own := node.settings.file_of(ENCRYPTION_FLAG)) and own.samefile(given))
+    return False
+
+
+def _names_daemon(node: Node, daemon: SocketAddress) -> bool:
+    try:
+        rules = document.read(own) if (own := node.settings.file_of(ENCRYPTION_FLAG)) else []
+    except ConfigError:
+        return False
+    providers = (provider["kms"] for rule in rules for provider in rule.providers if "kms" in provider)
+    return any(means_daemon(node, str(provider.get("endpoint")), daemon) for provider in providers)

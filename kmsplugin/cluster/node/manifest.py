@@ -1,0 +1,76 @@
+"""Reads the apiserver's settings from its static pod, as kubeadm and RKE2 write it."""
+
+import re
+import shlex
+from pathlib import Path
+
+import msgspec
+import yaml
+
+from kmsplugin.cluster.node.settings import Mount, Settings, parse_flags
+from kmsplugin.core.errors import ConfigError
+from kmsplugin.files import read_text
+
+
+class _VolumeMount(msgspec.Struct, rename="camel"):
+    name: str
+    mount_path: str
+    sub_path: str = ""
+
+
+class _Variable(msgspec.Struct):
+    name: str
+    value: str | None = None
+
+
+class _Container(msgspec.Struct, rename="camel"):
+    command: list[str] = []
+    args: list[str] = []
+    env: list[_Variable] = []
+    volume_mounts: list[_VolumeMount] = []
+
+
+class _HostPath(msgspec.Struct):
+    path: str
+
+
+class _Volume(msgspec.Struct, rename="camel"):
+    name: str
+    host_path: _HostPath | None = None
+
+
+class _Spec(msgspec.Struct):
+    containers: list[_Container]
+    volumes: list[_Volume] = []
+
+
+class _Pod(msgspec.Struct):
+    spec: _Spec
+
+
+def read_manifest(path: Path, kubeconfig: Path) -> Settings:
+    try:
+        spec = msgspec.convert(yaml.safe_load(read_text(path, "the apiserver's manifest", ConfigError)), _Pod).spec
+        commands = [(container, parse_flags(_words(container))) for container in spec.containers]
+    except (yaml.YAMLError, ValueError):
+        raise ConfigError(f"{path} is not a Pod's manifest") from None
+    hosts = {volume.name: Path(volume.host_path.path) for volume in spec.volumes if volume.host_path}
+    for container, flags in commands:
+        if "etcd-servers" in flags:
+            mounts = tuple(
+                Mount(Path(mount.mount_path), hosts[mount.name] / mount.sub_path)
+                for mount in container.volume_mounts
+                if mount.name in hosts
+            )
+            return Settings(str(path), flags, mounts, files=(path,), kubeconfig=kubeconfig)
+    raise ConfigError(f"{path} is not kube-apiserver's manifest: no container in it has --etcd-servers")
+
+
+def _words(container: _Container) -> list[str]:
+    variables = {variable.name: variable.value for variable in container.env}
+    words = [
+        re.sub(r"\$\((\w+)\)", lambda found: variables.get(found[1]) or found[0], word)
+        for word in (*container.command, *container.args)
+    ]
+    # The command may be a shell's, with the apiserver's in one word after -c.
+    return shlex.split(words[2].replace("\\\n", " ")) if words[1:2] == ["-c"] and len(words) > 2 else words

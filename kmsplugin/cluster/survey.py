@@ -1,0 +1,188 @@
+"""Gathers the facts about a cluster, and decides nothing."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kmsplugin.address import SocketAddress
+from kmsplugin.client import Keyholder
+from kmsplugin.cluster import leases
+from kmsplugin.cluster.api.access import KubeAccess
+from kmsplugin.cluster.facts import Apiserver, EtcdCluster, Facts, Keys, Storage
+from kmsplugin.cluster.leases import Lease, LeaseWatch
+from kmsplugin.cluster.node.find import find_node
+from kmsplugin.cluster.node.settings import ENCRYPTION_FLAG
+from kmsplugin.cluster.setup import Setup
+from kmsplugin.cluster.stores import EtcdFlags, Stores, open_stores
+from kmsplugin.core.errors import ConfigError, KmsError
+from kmsplugin.store import layout
+from kmsplugin.store.census import take_census
+from kmsplugin.store.opening import Opener
+from kmsplugin.store.resources import Resource, Selection
+
+if TYPE_CHECKING:
+    from kmsplugin.cluster.api.apiservers import Fleet, Sighting
+    from kmsplugin.cluster.api.kube import Kube
+
+_LEASES = Resource("leases", "coordination.k8s.io")
+_ALWAYS_STORED = frozenset({"configmaps", "namespaces"})
+
+
+@dataclass(frozen=True)
+class Where:
+    """What the flags say about where the cluster is. The rest is found on this node."""
+
+    etcd: EtcdFlags = field(default_factory=EtcdFlags)
+    kube: KubeAccess = field(default_factory=KubeAccess)
+    servers: tuple[str, ...] = ()
+    manifest: Path | None = None
+    encryption_config: Path | None = None
+
+
+class Survey:
+    """The connections to one cluster. Each `look` gives fresh facts about it, and `scan` adds its objects."""
+
+    def __init__(
+        self, where: Where, daemon: SocketAddress, tell: Callable[[str], None], *, any_process: bool = False
+    ) -> None:
+        self.where = where
+        self.tell = tell
+        self.node = find_node(where.manifest, daemon, where.encryption_config, any_process=any_process)
+        self.stores: Stores | None = None
+        self.sightings: Sequence[Sighting] = ()
+        self._daemon = daemon
+        self._api_aside = ""
+        self._watch, self._etcd_watch = LeaseWatch(), LeaseWatch()
+
+    def open_etcds(self) -> Stores:
+        self.stores = open_stores(self.where.etcd, self.node.settings if self.node else None)
+        if self.node and self.stores.named_by_node:
+            found = ", ".join(etcd.endpoint for etcd in self.stores.etcds)
+            self.tell(f"Found etcd at {found} in {self.node.settings.source}.")
+        return self.stores
+
+    def set_aside(self, why: str) -> None:
+        """Goes on without the API, and without this node unless it names the etcd, as for a restored snapshot."""
+        self._api_aside, self.sightings = why, ()
+        if self.stores and not self.stores.named_by_node:
+            self.node, self.stores.foreign = None, ""
+
+    def setup(self, keyholder: Keyholder, path: Path | None = None) -> Setup:
+        """With the file in use, unless `path` names another."""
+        path = path or self.where.encryption_config
+        if path is None and self.node and (found := self.node.settings.file_of(ENCRYPTION_FLAG)):
+            self.tell(f"Found the EncryptionConfiguration {found}.")
+        return Setup.gather(path, self.node, self._daemon, keyholder)
+
+    @cached_property
+    def kube(self) -> "Kube":
+        access = self.where.kube
+        if access.kubeconfig is None and not access.in_environment:
+            own = self.node.settings.kubeconfig if self.node else None
+            if own is None or not os.access(own, os.R_OK):
+                raise ConfigError("no kubeconfig was found; name one with --kubeconfig")
+            self.tell(f"Found the kubeconfig {own}.")
+            access = replace(access, kubeconfig=own)
+        from kmsplugin.cluster.api.kube import Kube
+
+        return Kube(access)
+
+    @cached_property
+    def fleet(self) -> "Fleet":
+        kube = self.kube
+        from kmsplugin.cluster.api.apiservers import Fleet
+
+        return Fleet(kube, self.where.servers, self.node.settings.address if self.node and self.node.process else None)
+
+    def look(self, current: Setup, proposed: Setup | None = None, *, patient: bool = True) -> Facts:
+        """Everything but the objects. If `patient`, a Lease that looks dead is given time to show that it is not."""
+        problems = [self._api_aside] if self._api_aside else []
+        live, apiservers, storage = list[Lease](), list[Apiserver](), Storage()
+        with self._noting(problems):
+            live = [] if problems else self._watch.live(lambda: leases.from_api(self.kube), patient=patient)
+        if self.stores is not None:
+            storage, live = self._storage(self.stores, current, live, patient)
+        with self._noting(problems):
+            apiservers = [] if self._api_aside else self._apiservers(live, current, proposed)
+        if self.stores is not None and storage.leases and not storage.named_by_node:
+            storage = replace(storage, absent=self._absent(self.stores))
+        apiservers = apiservers or [Apiserver(lease.host) for lease in live]
+        return Facts((proposed or current).plan, apiservers, problems[0] if problems else "", storage)
+
+    def scan(self, facts: Facts, setup: Setup, selection: Selection | None, opener: Opener) -> Facts:
+        """Look first: what is written after the look is written as the look saw."""
+        etcds = self.stores.etcds if self.stores else []
+        batches = take_census(etcds, selection, opener, setup.providers_of)
+        return replace(facts, batches=batches, storage=replace(facts.storage, clusters=self._clusters()))
+
+    def record(self, facts: Facts, keys: Keys) -> None:
+        """Leaves in the cluster what only this node can know, for the other nodes' checks."""
+        local = next((server for server in facts.apiservers if server.local), None)
+        if local is None:
+            return
+        from kmsplugin.cluster.api.records import Record, write_record
+
+        sighting = next(each for each in self.sightings if each.started == local.started)
+        try:
+            write_record(self.kube, Record.of(local.name, sighting, local.rules, keys))
+        except KmsError as error:
+            self.tell(f"Could not record this node's state for the other nodes' checks: {error}")
+
+    @contextlib.contextmanager
+    def _noting(self, problems: list[str]) -> Iterator[None]:
+        """An API that cannot be asked is a fact like any other, unless the flag that names it is wrong."""
+        try:
+            yield
+        except KmsError as error:
+            if isinstance(error, ConfigError) and (self.where.kube.kubeconfig or self.where.servers):
+                raise
+            problems.append(str(error).partition("; name one")[0])
+        except ModuleNotFoundError:
+            problems.append("the cluster extra is not installed")
+
+    def _apiservers(self, live: list[Lease], current: Setup, proposed: Setup | None) -> list[Apiserver]:
+        fleet = self.fleet
+        from kmsplugin.cluster.api.records import read_records
+        from kmsplugin.cluster.api.roster import Roster
+
+        self.sightings = fleet.look(live)
+        if not self.sightings:
+            raise KmsError("; ".join(fleet.unreachable.values()))
+        others = [proposed.file] if proposed and proposed.file else []
+        roster = Roster(self.node, current.file, others, current.plan.keys, read_records(self.kube))
+        return roster.apiservers(live, self.sightings)
+
+    def _storage(
+        self, stores: Stores, setup: Setup, api_leases: list[Lease], patient: bool
+    ) -> tuple[Storage, list[Lease]]:
+        opener, stored = setup.opener(), list[Lease]()
+
+        def read() -> list[Lease]:
+            stored[:] = leases.from_etcd(stores.etcds, opener, setup.providers_of(_LEASES))
+            return stored
+
+        if api_leases and leases.stored_in(api_leases, read()):
+            live, foreign = api_leases, stores.foreign
+        else:
+            live = self._etcd_watch.live(read, patient=patient and not api_leases)
+            foreign = stores.foreign or (f"it lacks what {self.kube.server} has just written" if api_leases else "")
+        seen = Storage(self._clusters(), stores.unread, stores.named_by_node, foreign, len(stored), len(live))
+        return seen, api_leases or live
+
+    def _absent(self, stores: Stores) -> list[str]:
+        """--etcd-servers-overrides can send any built-in resource to another etcd, and only the node's flags say so."""
+        names = _ALWAYS_STORED.union(*(sighting.stores for sighting in self.sightings))
+        return [
+            str(resource)
+            for resource in layout.BUILT_IN
+            if str(resource) in names
+            and not any(next(etcd.scan(etcd.prefix + layout.folder_of(resource)), None) for etcd in stores.etcds)
+        ]
+
+    def _clusters(self) -> list[EtcdCluster]:
+        etcds = self.stores.etcds if self.stores else []
+        return [EtcdCluster(etcd.endpoint, f"{etcd.cluster_id:x}", etcd.revision) for etcd in etcds]

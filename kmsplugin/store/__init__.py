@@ -1,0 +1,1 @@
+"""Stored objects: scanning them, telling what protects each, and opening them."""

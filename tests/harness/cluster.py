@@ -1,0 +1,70 @@
+"""Control-plane nodes, each a daemon and an apiserver, operated by the steps in the docs."""
+
+import shutil
+
+from tests.harness.kube import SECRETS
+from tests.harness.processes import wait_until
+
+
+class Node:
+    def __init__(self, plugin, api, others):
+        self.plugin, self.api, self._others = plugin, api, others
+
+    @property
+    def reach(self):
+        """Loopback is in no cluster's list of addresses, so the other apiservers need --server."""
+        servers = [part for node in self._others if node is not self for part in ("--server", node.api.url)]
+        return (*self.api.kubeconfig(), *servers)
+
+    def run(self, *arguments, **options):
+        return self.plugin.run(*arguments, *self.reach, **options)
+
+    def check(self, *arguments, code=0):
+        """The findings that are not proven, as text."""
+        evidence = self.plugin.json(
+            "check", *arguments, "--encryption-config", self.api.encryption_config, *self.reach, code=code
+        )
+        open_findings = [each for each in evidence["findings"] if each["status"] != "proven"]
+        assert all(each["cure"] for each in open_findings)
+        return "\n".join(f"{each['status']}: {each['evidence']}; {each['cure']}" for each in open_findings)
+
+    def draft(self, *flags, existing=True):
+        """Prints the next EncryptionConfiguration, and gives the flag that asks `check` about it."""
+        source = ("--from", self.api.encryption_config) if existing else ()
+        path = self.api.folder / "new.yaml"
+        path.write_text(self.plugin.run("encryption-config", *source, *flags).stdout)
+        return "--next-encryption-config", path
+
+    def draft_config(self, *backends):
+        before = dict(self.plugin.settings)
+        path = shutil.copy(self.plugin.configure(*backends).config, self.plugin.folder / "next.toml")
+        self.plugin.configure(**before)
+        return "--next-config", path
+
+    def take(self, *flags):
+        """One step of a rollout: print, check, put in place, restart."""
+        asked = self.draft(*flags)
+        self.check(*asked)
+        self.api.start(asked[1].read_text())
+
+    def reads(self, name):
+        return self.api.request("GET", f"{SECRETS.format('default')}/{name}").ok
+
+    def wait_for_key(self):
+        self.api.wait_for_key(self.plugin.status().key_id)
+
+
+def build(count, new_plugin, new_apiserver, file_for, *flags, backend=None, **options):
+    """`file_for` gives a daemon's first EncryptionConfiguration. Without a `backend`, all get one keyring."""
+    nodes = []
+    for number in range(1, count + 1):
+        plugin = new_plugin()
+        if backend:
+            plugin.configure(backend)
+        elif nodes:
+            shutil.copy(nodes[0].plugin.keyring, plugin.keyring)
+        plugin.start(*(() if backend else ("--init",)))
+        nodes.append(Node(plugin, new_apiserver(file_for(plugin), *flags, host=f"cp-{number}", **options), nodes))
+    leases = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
+    wait_until(lambda: len(nodes[0].api.send("GET", leases)["items"]) == count, "every apiserver's Lease")
+    return nodes
