@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint stubs lock bench test-systemd test-image servers
+.PHONY: run test test-slow lint stubs lock bench test-systemd test-image servers
 
 run: .venv/.run
 	@mkdir -p -m 700 .dev
@@ -12,7 +12,11 @@ run: .venv/.run
 
 # The tests spend most of their time waiting for servers, so there are more workers than cores.
 test: .venv/.dev servers
-	$(BIN)/pytest -n 4 --dist worksteal $(ARGS)
+	@$(BIN)/python -m compileall -q kmsplugin
+	$(BIN)/pytest -n 6 --dist worksteal $(ARGS)
+
+test-slow:
+	$(MAKE) test ARGS='-m slow'
 
 lint: .venv/.dev
 	$(BIN)/ruff check

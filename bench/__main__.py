@@ -1,5 +1,6 @@
 """Runs every part, or those that are named. Exits 1 if a target is missed."""
 
+import compileall
 import contextlib
 import os
 import platform
@@ -11,6 +12,7 @@ from bench.cluster import ClusterBench
 from bench.daemon import DaemonBench
 from bench.measure import Scores
 from bench.scan import ScanBench
+from tests.harness.processes import ROOT
 
 PARTS: dict[str, type[DaemonBench | ClusterBench | ScanBench]] = {
     "daemon": DaemonBench,
@@ -21,6 +23,7 @@ PARTS: dict[str, type[DaemonBench | ClusterBench | ScanBench]] = {
 if not set(sys.argv[1:]) <= PARTS.keys():
     sys.exit(f"usage: make bench [ARGS={'|'.join(PARTS)}]")
 print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+compileall.compile_dir(ROOT / "kmsplugin", quiet=1)  # As pip does when it installs.
 scores = Scores()
 for name in sys.argv[1:] or PARTS:
     with tempfile.TemporaryDirectory(prefix="kms") as folder, contextlib.ExitStack() as stack:

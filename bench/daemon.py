@@ -1,7 +1,6 @@
 """The daemon, with logs and metrics on, beside bare backend calls and an empty handler."""
 
 import base64
-import compileall
 import contextlib
 import os
 import socket
@@ -19,7 +18,7 @@ from bench.client import Client
 from bench.measure import Scores, beside, megabytes, seconds
 from tests.harness.hsm import PIN, SoftHsm
 from tests.harness.plugin import Plugin, decrypt_request
-from tests.harness.processes import ROOT, Process, free_port
+from tests.harness.processes import Process, free_port
 from tests.harness.relay import Relay
 from tests.harness.vault import TransitKey, Vault
 
@@ -45,7 +44,6 @@ class DaemonBench:
             stack.callback(each.kill)
 
     def run(self) -> None:
-        compileall.compile_dir(ROOT / "kmsplugin", quiet=1)  # As pip does when it installs.
         self._start()
         bare = self._bare_vault()
         self._warm(median(seconds(bare) for _ in range(50)))

@@ -24,7 +24,7 @@ groups:
         expr: increase(kmsplugin_calls_total{method="Decrypt",code=~"NOT_FOUND|INVALID_ARGUMENT|INTERNAL"}[10m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} could not open a DEK. `kmsplugin verify` names the objects."
+          summary: "{{ $labels.instance }} could not open a DEK. `kmsplugin check` names the objects."
       - alert: KmspluginKeyMissing
         expr: kmsplugin_missing_key_ids > 0
         labels: {severity: critical}

@@ -14,7 +14,7 @@ from kmsplugin.core.envelope import WrappedDek
 from kmsplugin.core.errors import KmsError, NoWritingKey, Unavailable, UnknownKey
 from kmsplugin.core.recovery import PrivateKey, PublicKey
 
-ONLINE = "the recovery private key is online; remove this backend and the file once `verify` passes"
+ONLINE = "the recovery private key is online; remove this backend and the file once `check --next-config` allows it"
 _ONLY_READS = "a recovery backend only opens recovery annotations"
 
 

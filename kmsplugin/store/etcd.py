@@ -1,6 +1,8 @@
 """Reads a live etcd in small pages. It never writes."""
 
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,9 +16,11 @@ from kmsplugin.rpc import etcd_pb2, etcd_pb2_grpc
 # is ever refused, and pages start small and grow only while their values are small.
 _OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
 _FIRST_PAGE = 4
-_LARGEST_PAGE = 100
+# A run of large values can still fill one page. So a page has at most 100 keys, or one in 100 of a long range.
+_USUAL_PAGE, _LARGEST_PAGE = 100, 500
+_PAGES_AHEAD = 2
 _PAGE_BYTES = 4 << 20
-_WIDE_RANGE = 8 * _LARGEST_PAGE
+_WIDE_RANGE = 2000
 
 
 class EtcdUnreachable(KmsError):
@@ -37,7 +41,10 @@ class Etcd:
         self.endpoint = endpoint
         self.prefix = f"/{prefix.strip('/')}/".replace("//", "/")
         self._channel = _channel(endpoint, login)
-        self._kv = etcd_pb2_grpc.KVStub(self._channel)
+        # The reply comes as bytes, since its size decides the next page's.
+        self._range: grpc.UnaryUnaryMultiCallable[etcd_pb2.RangeRequest, bytes] = self._channel.unary_unary(
+            "/etcdserverpb.KV/Range", etcd_pb2.RangeRequest.SerializeToString
+        )
         first = self._first_key()
         self.cluster_id: int = first.header.cluster_id
         self.revision: int = first.header.revision  # Of the last scan, once there has been one.
@@ -59,43 +66,48 @@ class Etcd:
         return {url for member in reply.members for url in member.client_urls}
 
     def scan(self, folder: str) -> Iterator[etcd_pb2.KeyValue]:
-        """Every key that begins with `folder`, at one revision. The next page travels while this one is read."""
-        start = folder.encode()
+        """Every key that begins with `folder`, at one revision. The next pages travel while one is being read."""
+        pages = self._pages(folder.encode())
+        with ThreadPoolExecutor(1) as fetcher:
+            coming = deque(fetcher.submit(next, pages, None) for _ in range(_PAGES_AHEAD))
+            while (page := coming.popleft().result()) is not None:
+                coming.append(fetcher.submit(next, pages, None))
+                yield from page.kvs
+
+    def _pages(self, start: bytes) -> Iterator[etcd_pb2.RangeResponse]:
         ends = [_after(start)]
-        request = etcd_pb2.RangeRequest(key=start, range_end=ends[-1], limit=_FIRST_PAGE)
-        coming = self._kv.Range.future(request, timeout=60)
+        request = etcd_pb2.RangeRequest(key=start, limit=_FIRST_PAGE)
+        largest = 0
         while ends:
+            request.range_end = ends[-1]
             try:
-                page = coming.result()
+                data = self._range(request, timeout=60)
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.OUT_OF_RANGE or not request.revision:
                     raise self._failure(error) from None
                 request.revision = 0  # Compacted under us. Going on at the newest still sees every key.
-                coming = self._kv.Range.future(request, timeout=60)
                 continue
+            page = etcd_pb2.RangeResponse.FromString(data)
             self.revision = request.revision = request.revision or page.header.revision
+            largest = largest or min(_LARGEST_PAGE, max(_USUAL_PAGE, page.count // 100))
             if page.more:
                 request.key = page.kvs[-1].key + b"\0"
-                # etcd walks the rest of the range for every page, which makes a scan quadratic. So the keys that
-                # share this page's beginning are read as a range of their own. kine, which has no cluster id,
-                # answers only whole folders.
-                nearer = _after(_common_start(page.kvs[0].key, page.kvs[-1].key))
-                if self.cluster_id and page.count > _WIDE_RANGE and nearer < ends[-1]:
-                    ends.append(nearer)
+                # etcd walks the rest of the range for every page, which makes a scan quadratic. So nearer ends are
+                # stacked before the true one. kine, which has no cluster id, answers only whole folders.
+                if self.cluster_id and page.count > _WIDE_RANGE:
+                    ends += _nearer_ends(page.kvs[0].key, page.kvs[-1].key, ends[-1])
             else:
                 request.key = ends.pop()
-            if ends:
-                if page.kvs:
-                    fitting = _PAGE_BYTES * len(page.kvs) // page.ByteSize()
-                    request.limit = max(1, min(_LARGEST_PAGE, 2 * request.limit, fitting))
-                request.range_end = ends[-1]
-                coming = self._kv.Range.future(request, timeout=60)
-            yield from page.kvs
+            if page.kvs:
+                fitting = _PAGE_BYTES * len(page.kvs) // len(data)
+                request.limit = max(1, min(largest, 2 * request.limit, fitting))
+                yield page
 
     def _first_key(self) -> etcd_pb2.RangeResponse:
         start = self.prefix.encode()
         try:
-            return self._kv.Range(etcd_pb2.RangeRequest(key=start, range_end=_after(start), limit=1), timeout=10)
+            request = etcd_pb2.RangeRequest(key=start, range_end=_after(start), limit=1)
+            return etcd_pb2.RangeResponse.FromString(self._range(request, timeout=10))
         except grpc.RpcError as error:
             raise self._failure(error) from None
 
@@ -106,8 +118,15 @@ class Etcd:
         )
 
 
-def _common_start(one: bytes, other: bytes) -> bytes:
-    return one[: next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(one))]
+def _nearer_ends(first: bytes, last: bytes, end: bytes) -> list[bytes]:
+    """Ends of ever smaller ranges around a page: around its folder, or if `end` is that near, what its keys share."""
+    shared = next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))
+    folder = last.rfind(b"/", 0, shared) + 1
+    for lengths in ((folder - 3, folder - 2, folder), (shared - 2, shared - 1, shared)):
+        ends = {_after(last[: max(1, length)]) for length in lengths}
+        if nearer := sorted((each for each in ends if each < end), reverse=True):
+            return nearer
+    return []
 
 
 def _after(prefix: bytes) -> bytes:

@@ -180,7 +180,8 @@ def test_each_command_that_doctor_prints_clears_its_finding(plugin, rules):
         }
 
     text = document(*rules(kms("kmsplugin", plugin.socket)))
-    assert (before := findings(text))
+    before = findings(text)
+    assert before
     for message, mend in before.items():
         file.write_text(text)
         assert message not in findings(plugin.run(*shlex.split(mend.split("`")[1])[1:]).stdout)

@@ -1,11 +1,12 @@
 """Ways in which a cluster can look sound from one node, and is not. Each must end in a refusal with its cure."""
 
+import re
 import shutil
 
 import pytest
 
 from tests.cluster.test_apiserver import config_for
-from tests.cluster.test_encryption_config import AESCBC, IDENTITY, document
+from tests.cluster.test_encryption_config import AESCBC, IDENTITY, document, kms
 from tests.harness.kube import CONFIGMAPS, SECRETS, contents
 from tests.harness.plugin import cli
 from tests.harness.processes import wait_until
@@ -15,7 +16,6 @@ BOTH = ("--resource", "secrets", "--resource", "configmaps")
 
 def test_a_key_does_not_retire_while_another_apiserver_may_write_under_it(new_cluster, transit, etcd):
     one, two = new_cluster(2, config_for, backend=transit.backend())
-    one.api.add_secret("first")
     two.plugin.reload(refresh_interval="1h")
     one.plugin.run("key", "rotate", *transit.operator())
     # The kubeconfig reaches one apiserver, so the rewrite cannot wait for the other.
@@ -40,7 +40,7 @@ def test_a_key_does_not_retire_while_another_apiserver_may_write_under_it(new_cl
     one.run("reencrypt", "--all")
     assert one.plugin.json(*retire, *one.reach)["unseen_apiservers"] == []
     two.api.add_secret("last")
-    assert one.api.secrets() == contents("first", "late", "last")
+    assert one.api.secrets() == contents("late", "last")
 
 
 def test_a_key_retires_only_on_the_word_of_every_etcd_of_this_cluster(new_cluster, etcd, new_etcd, folder):
@@ -134,36 +134,48 @@ def test_a_file_that_leaves_out_a_resource_is_refused_and_found_if_it_is_used_an
     assert "configmaps default/one: does not open" in node.run("verify", "--all", code=1).stdout
 
 
-@pytest.mark.parametrize("count, oldest", [(3, False), (2, True)], ids=["1.34", "1.29"])
-def test_each_step_of_a_rollout_is_allowed_only_in_its_turn(new_cluster, etcd, count, oldest):
-    first, *others = nodes = new_cluster(count, lambda _: document(("secrets", AESCBC)), oldest=oldest)
-    first.api.add_secret("early")
-    too_early = first.check(*first.draft(), code=1)
-    assert "with kms:v2:kmsplugin, and apiserver cp-2 has no such provider" in too_early
-    if oldest:
-        unproven = first.check(*first.draft("--read-only"), code=1)
-        assert "failed" not in unproven and "is 1.29, which does not show" in unproven
-        assert "run `kmsplugin check` on" in unproven
-        others[0].check(code=1)
-    for node in nodes:
-        node.take("--read-only")
-        node.check(code=1)
-    first.take()
-    first.run("reencrypt", code=1)
+def test_aescbc_is_not_dropped_while_two_of_three_apiservers_write_it(new_cluster, etcd):
+    files = []
 
-    # Everything is stored under kmsplugin now, and the others still write aescbc.
-    assert "were not asked what they write" in first.plugin.run("verify", *etcd.flags).stdout
-    assert "apiserver cp-2 writes secrets with aescbc" in first.run("verify", code=1).stdout
-    refusal = first.check(*first.draft("--drop-old"), code=1)
-    assert "apiserver cp-2 writes secrets with aescbc:v1:key1" in refusal and "until none does" in refusal
+    def file_for(plugin):
+        ours, first = kms("kmsplugin", plugin.socket), not files
+        files.append(document(("secrets", *((ours, AESCBC) if first else (AESCBC, ours)))))
+        return files[-1]
 
-    for node in others:
-        node.take()
-        node.check(code=None)
-    for node in reversed(nodes):
-        assert node.check() == ""
-    first.take("--drop-old", "--no-identity")
-    assert first.api.secrets() == contents("early")
+    one, two, three = new_cluster(3, file_for)
+    one.api.add_secret("sound")
+    two.api.add_secret("brief")
+    two.api.send("DELETE", f"{SECRETS.format('default')}/brief")
+    assert "were not asked what they write" in one.plugin.run("verify", *etcd.flags).stdout
+    assert "apiserver cp-2 writes with aescbc:v1, which" in one.run("verify", code=1).stdout
+
+    last_step = one.draft("--drop-old")
+    refusal = one.check(*last_step, code=1)
+    assert "failed: apiserver cp-2 writes with aescbc:v1, and this node" in refusal and "until none does" in refusal
+    assert "unproven: apiserver cp-3 has loaded another file than this node's; run `kmsplugin check` on cp-3" in refusal
+    three.check(code=1)
+    assert "failed: apiserver cp-3 writes secrets with aescbc:v1:key1" in one.check(*last_step, code=1)
+
+
+def test_on_1_29_each_step_of_a_rollout_is_allowed_in_its_turn_and_the_result_is_proven(new_cluster):
+    one, two = new_cluster(2, lambda _: document(("secrets", AESCBC)), oldest=True)
+    one.api.add_secret("early")
+    unproven = one.check(*one.draft("--read-only"), code=1)
+    assert "failed" not in unproven and "is 1.29, which does not show the file" in unproven
+    assert "run `kmsplugin check` on" in unproven
+    assert "writes secrets with kms:v2:kmsplugin, and apiserver cp-1 has no such" in re.sub(
+        r"https://\S+", "cp-1", two.check(*two.draft(), code=1)
+    )
+    one.take("--read-only")
+    # A record ends with the run of its apiserver.
+    assert "apiserver cp-1 is 1.29" in two.check(*two.draft(), code=1)
+    one.check(code=1)
+    two.take()
+    two.check(code=1)
+    one.take()
+    one.run("reencrypt", "--all")
+    assert one.check() == two.check() == ""
+    assert two.api.secrets() == contents("early")
 
 
 def test_a_backend_leaves_the_config_only_once_nothing_is_under_it(new_cluster, transit):
@@ -265,3 +277,32 @@ def test_every_built_in_provider_and_another_plugin_open_as_the_apiserver_opens_
     assert all(f"another key for {kind}:v1:" in refusal for kind in ("secretbox", "aesgcm", "aescbc"))
     other.stop()
     assert "in tokens.example.com (such as default/one) do not open" in node.check(*same, code=1)
+
+
+@pytest.mark.parametrize("oldest", [False, True], ids=["1.34", "1.29"])
+def test_a_file_that_the_apiserver_has_not_loaded_proves_nothing(new_cluster, oldest):
+    (node,) = new_cluster(1, lambda plugin: config_for(plugin, "--read-only"), oldest=oldest)
+    node.api.encryption_config.write_text(node.draft()[1].read_text())
+    found = node.check(code=1)
+    assert "unproven: " in found and "restart it or wait for its automatic reload" in found
+    node.api.start()
+    assert node.check() == ""
+
+
+@pytest.mark.slow
+def test_with_no_kubeconfig_a_key_retires_after_five_minutes_and_the_apiserver_is_named(new_cluster, etcd):
+    (node,) = new_cluster(1, lambda plugin: config_for(plugin, "--resource", "*.*"))
+    node.run("rotate-keys", "--all")
+    done = node.plugin.run("key", "retire", "1", *etcd.flags, off_node=True)
+    assert node.plugin.json("status")["key_active_seconds"] > 300 and "apiserver cp-1 was not seen" in done.stderr
+
+
+@pytest.mark.slow
+def test_on_1_29_a_file_counts_once_its_automatic_reload_has_happened(new_cluster):
+    reload = "--encryption-provider-config-automatic-reload=true"
+    (node,) = new_cluster(1, lambda plugin: config_for(plugin, "--read-only"), reload, oldest=True)
+    node.check(code=1)
+    node.api.encryption_config.write_text(node.draft()[1].read_text())
+    wait_until(lambda: node.check(code=None) == "", seconds=200, pause=2)
+    node.api.add_secret("one")
+    assert node.check() == ""

@@ -174,10 +174,8 @@ def test_for_an_hsm_it_only_names_the_object(plugin, softhsm, etcd):
 
 def test_a_scan_sees_every_key_once_and_has_etcd_send_little_more_than_the_data(etcd):
     names = random.Random(1)
-    keys = {
-        f"/registry/secrets/{names.choice(['a', 'ab', 'b', 'team-' + str(names.randrange(60))])}/{names.getrandbits(20):x}"
-        for _ in range(2500)
-    }
+    namespaces = ["a", "ab", "b"] * 20 + [f"team-{number}" for number in range(20)]
+    keys = {f"/registry/secrets/{names.choice(namespaces)}/{names.getrandbits(20):x}" for _ in range(4000)}
     with ThreadPoolExecutor(16) as pool:
         list(pool.map(lambda key: etcd.put(key, b"small"), keys))
     for number in range(40):

@@ -16,8 +16,10 @@ from kmsplugin.config.values import Duration
 from kmsplugin.core import envelope, keyid
 from kmsplugin.core.errors import BadCiphertext, Unavailable
 from kmsplugin.core.recovery import PublicKey
-from kmsplugin.store import layout, stored
+from kmsplugin.store import layout
+from kmsplugin.store.opening import Opener
 from kmsplugin.store.resources import Resource
+from kmsplugin.store.values import Provider
 
 KEYRING = json.loads((Path(__file__).with_name("vectors") / "local.json").read_text())["keyring"]
 KEY = bytes(range(32))
@@ -103,11 +105,16 @@ def test_the_parts_of_a_duration_add_up(hours, minutes, milliseconds):
     assert Duration.parse(f"{hours}h{minutes}m{milliseconds}ms") == pytest.approx(expected)
 
 
-@given(st.sampled_from([b"", b"k8s\0", b"k8s:enc:", b"k8s:enc:kms:v2:", b"k8s:enc:kms:v2:p:\x12"]), st.binary())
-def test_no_etcd_value_breaks_the_scan_or_puts_control_codes_in_the_report(head, tail):
-    found = stored.protection(head + tail)
-    assert isinstance(found, stored.Plaintext) != (head + tail).startswith(b"k8s:enc:")
-    assert repr(getattr(found, "name", "")).isascii() and getattr(found, "name", "").isprintable()
+HEADS = [b"", b"k8s\0", b"k8s:enc:", b"k8s:enc:kms:v2:", b"k8s:enc:kms:v2:p:\x12\x01i\x1a\x01c"]
+HEADS += [b"k8s:enc:aescbc:v1:k:", b"k8s:enc:aesgcm:v1:k:", b"k8s:enc:secretbox:v1:k:"]
+
+
+@given(st.sampled_from(HEADS), st.binary())
+def test_no_etcd_value_breaks_the_opener_or_passes_for_an_object(head, tail):
+    providers = [Provider(f"{kind}:v1:k", "print") for kind in ("aescbc", "aesgcm", "secretbox")]
+    opener = Opener(lambda provider, wrapped: bytes(32), {"print": bytes(32)})
+    protection, plain = opener.open(b"/registry/secrets/a/b", head + tail, providers)
+    assert (protection.outcome == "opens") == (plain is not None) != (head + tail).startswith(b"k8s:enc:")
 
 
 @given(st.from_regex(r"[a-z]{1,8}", fullmatch=True), st.from_regex(r"[a-z]{1,5}\.[a-z]{2,3}", fullmatch=True))

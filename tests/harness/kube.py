@@ -45,7 +45,7 @@ class Etcd:
             self.ctl("snapshot", "restore", snapshot, *member)
         self.process = Process(
             [
-                *(tool("etcd"), *member, f"--listen-peer-urls={peer}", "--client-cert-auth"),
+                *(tool("etcd"), *member, f"--listen-peer-urls={peer}", "--client-cert-auth", "--unsafe-no-fsync"),
                 *(f"--listen-client-urls={self.url}", f"--advertise-client-urls={self.url}"),
                 *(f"--cert-file={self.cert}", f"--key-file={self.key}", f"--trusted-ca-file={self.ca.file}"),
             ],
@@ -129,7 +129,8 @@ class ApiServer:
         self.kill()
         if encryption_config:
             self.encryption_config.write_text(encryption_config)
-        self.process = Process(self.command, self.folder / "apiserver.log")
+        # Memory is cheaper here than the time that collecting garbage takes.
+        self.process = Process(self.command, self.folder / "apiserver.log", {"GOGC": "400"})
         self.process.wait_until(self.ready if ready else self._serves, "the apiserver was up", seconds=120, pause=0.25)
         wait_until(lambda: self.request("GET", "/api/v1/namespaces/default").ok, "the default namespace")
         return self

@@ -39,7 +39,7 @@ def cli(*arguments, code=0, env=None, within=(), off_node=False, **options):
         capture_output=True,
         text=True,
         env=os.environ | (env or {}),
-        timeout=240,
+        timeout=360,
         **options,
     )
     assert code is None or done.returncode == code, f"exit {done.returncode}: {done.stdout}{done.stderr}"

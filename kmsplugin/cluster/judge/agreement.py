@@ -73,7 +73,7 @@ def _unhealthy(servers: Iterable[Apiserver]) -> Iterator[Finding]:
 
 def _pairs(facts: Facts, pairs: Iterable[tuple[Apiserver, Apiserver]]) -> Iterator[Finding]:
     if facts.api_problem:
-        yield Finding("unproven", "agree", "the apiservers were not seen", "settle the findings above")
+        yield Finding("unproven", "agree", "the apiservers were not seen", "see the findings above")
     for writer, reader in pairs:
         if writer.rules is None or reader.rules is None:
             yield from _without_rules(writer, reader)
@@ -108,7 +108,7 @@ def _without_rules(writer: Apiserver, reader: Apiserver) -> Iterator[Finding]:
                 yield Finding("failed", "agree", evidence, _READ_FIRST)
     unknown = writer if writer.rules is None else reader
     evidence = f"what {_called(unknown)} reads and writes is not known"
-    yield Finding("unproven", "agree", evidence, "settle the findings above")
+    yield Finding("unproven", "agree", evidence, "see the findings above")
 
 
 def _keys(facts: Facts, writer: Apiserver, provider: Provider, reader: Apiserver, match: Provider) -> Iterator[Finding]:

@@ -47,7 +47,7 @@ def written(facts: Facts, wanted: Wanted) -> Iterator[Finding]:
     for server in filter(sight.shows_keys, facts.apiservers):
         yield from _under_active_key(facts, server, _resources(facts, wanted))
     if facts.api_problem or facts.plan.rules is None or any(server.rules is None for server in facts.apiservers):
-        yield Finding("unproven", "encrypted", "not every apiserver is known to write so", "settle the findings above")
+        yield Finding("unproven", "encrypted", "not every apiserver is known to write so", "see the findings above")
 
 
 def able_to_follow(facts: Facts, wanted: Wanted) -> Iterator[Finding]:
