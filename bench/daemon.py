@@ -2,6 +2,8 @@
 
 import base64
 import contextlib
+import http.client
+import json
 import os
 import socket
 import sys
@@ -24,7 +26,7 @@ from tests.harness.vault import TransitKey, Vault
 
 DEKS = 1000
 CACHE = 10000
-ROUND_TRIP = 0.020
+ROUND_TRIP, NEAR_ROUND_TRIP = 0.020, 0.010
 # The empty handler runs on asyncio, as the daemon does. The threaded one is shown beside it.
 STYLES = ("empty", "threaded")
 
@@ -47,6 +49,7 @@ class DaemonBench:
         self._start()
         bare = self._bare_vault()
         self._warm(median(seconds(bare) for _ in range(50)))
+        self._miss()
         self._cold("Vault", self._remote, bare)
         hsm = SoftHsm(self._folder / "hsm")
         self._node.configure(hsm.backend()).run("key", "init")
@@ -77,6 +80,31 @@ class DaemonBench:
             ours, floors = median(times["ours"]), {style: median(times[style]) for style in STYLES}
             work, met = "Cached Decrypt, median" if payload else "Status, median", ours <= 1.4 * floors["empty"]
             self._scores.show(work, beside(ours, **floors, bare=bare), target="1.4x empty", met=met)
+
+    def _miss(self) -> None:
+        """A first Decrypt, beside the least that any plugin pays: its own gRPC call, and one request to Vault."""
+        relay = Relay(self._vault.port, round_trip=NEAR_ROUND_TRIP)
+        requests = self._stored(self._remote, hierarchy=False)[:600]
+        self._node.configure(self._transit.backend(address=relay.url)).restart()
+        client, connection = Client(self._node.socket), http.client.HTTPConnection("127.0.0.1", relay.port)
+        path, plaintext = f"{self._transit.mount}/%s/{self._transit.name}", base64.b64encode(os.urandom(32)).decode()
+        body = json.dumps(
+            {"ciphertext": self._vault.write(path % "encrypt", plaintext=plaintext)["data"]["ciphertext"]}
+        )
+        headers = {"X-Vault-Token": self._transit.token()}
+
+        def bare() -> None:
+            connection.request("POST", f"/v1/{path % 'decrypt'}", body, headers)
+            json.loads(connection.getresponse().read())["data"]["plaintext"]
+
+        times: dict[str, list[float]] = {"ours": [], "status": [], "bare": []}
+        for at in range(0, len(requests), 20):  # In turns, so that a noisy moment falls on all of them.
+            times["ours"] += client.time("Decrypt", requests[at : at + 20])
+            times["status"] += client.time("Status", [b""] * 20)
+            times["bare"] += [seconds(bare) for _ in range(20)]
+        ours, floor = median(times["ours"]), median(times["status"]) + median(times["bare"])
+        work, met = "First Decrypt, Vault 10 ms away, median", ours <= 1.15 * floor
+        self._scores.show(work, beside(ours, floor=floor), target="1.15x Status + http.client", met=met)
 
     def _cold(self, name: str, backend: dict[str, Any], bare_call: Callable[[], object]) -> None:
         for hierarchy in (True, False):

@@ -1,4 +1,5 @@
 # The daemon's policy, for the key "kubernetes" in the mount "transit".
+# With key_hierarchy = true, the daemon also needs vault-hierarchy-policy.hcl.
 #   vault policy write kmsplugin deploy/vault-policy.hcl
 
 path "transit/keys/kubernetes" {
@@ -14,12 +15,6 @@ path "transit/decrypt/kubernetes" {
   capabilities = ["update"]
 }
 
-# Only key_hierarchy = true needs this. Its answer opens everything that was written with the hierarchy,
-# so give it to nobody else.
-path "transit/hmac/kubernetes" {
-  capabilities = ["update"]
-}
-
 path "auth/token/lookup-self" {
   capabilities = ["read"]
 }
@@ -28,7 +23,8 @@ path "auth/token/renew-self" {
   capabilities = ["update"]
 }
 
-# Lets `kmsplugin doctor` see whether the token may do too much.
+# Shows that the token cannot make a key, which saves each Encrypt a request; and lets `kmsplugin doctor` see
+# whether it may do too much.
 path "sys/capabilities-self" {
   capabilities = ["update"]
 }

@@ -9,8 +9,8 @@ import msgspec
 from google.protobuf.json_format import MessageToDict
 
 from kmsplugin.address import SocketAddress
-from kmsplugin.core.envelope import WrappedDek
 from kmsplugin.core.errors import BadCiphertext, KmsError, Unavailable, UnknownKey, quoted
+from kmsplugin.core.formats.envelope import WrappedDek
 from kmsplugin.core.report import Report
 from kmsplugin.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
 

@@ -3,6 +3,7 @@
 import ctypes
 import resource
 
+_PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 
 
@@ -10,6 +11,14 @@ def forbid_core_dumps() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # The limit does not stop a dump that is piped to a handler such as systemd-coredump. This does, and
     # it also keeps other processes of the same user from reading our memory.
+    _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def signal_when_parent_ends(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def _prctl(option: int, value: int) -> None:
     prctl = getattr(ctypes.CDLL(None), "prctl", None)
     if prctl is not None:
-        prctl(_PR_SET_DUMPABLE, *[ctypes.c_ulong(0)] * 4)
+        prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))

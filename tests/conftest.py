@@ -107,6 +107,11 @@ def shim(softhsm, shim_module):
 
 
 @pytest.fixture
+def nss(new_folder):
+    return hsm.Nss(new_folder("nss"))
+
+
+@pytest.fixture
 def tpm(new_folder):
     token = hsm.Tpm(new_folder("tpm"))
     yield token

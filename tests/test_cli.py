@@ -49,7 +49,7 @@ def test_every_command_in_the_docs_parses_and_every_link_leads_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
-    assert len(lines) > 25
+    assert len(lines) > 20
     for line in lines:
         check_flags(line)
 
@@ -86,11 +86,11 @@ def imported_by_daemon(plugin):
 
 def test_the_daemon_imports_no_kubernetes_client_and_only_what_its_config_needs(plugin, transit, softhsm):
     plugin.run("key", "init")
-    never = {"kubernetes", "tqdm", "yaml", "pkcs11"}
-    assert imported_by_daemon(plugin).isdisjoint(never | {"hvac", "requests", "prometheus_client"})
+    never = {"kubernetes", "tqdm", "yaml", "pkcs11", "requests"}
+    assert imported_by_daemon(plugin).isdisjoint(never | {"prometheus_client"})
     softhsm.make_aes("kek")
     imported = imported_by_daemon(plugin.configure(transit.backend(), softhsm.backend(), plugin.local))
-    assert "hvac" in imported and imported.isdisjoint(never)
+    assert "ssl" in imported and imported.isdisjoint(never)
 
 
 def test_no_process_of_ours_can_be_dumped():

@@ -1,13 +1,29 @@
 """The holders of KEKs. Each is imported only when a config names it."""
 
 import threading
+import time
 from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from kmsplugin.backends.pins import RejectedPins
-from kmsplugin.config.schema import BackendConfig, LocalConfig, Pkcs11Config, RecoveryConfig, VaultConfig
+from kmsplugin.config.schema import BackendConfig, LocalConfig, Pkcs11Config, RecoveryConfig, TokenAuth, VaultConfig
 from kmsplugin.core.backend import Backend
 from kmsplugin.core.errors import KmsError
+from kmsplugin.core.formats import keyid
 from kmsplugin.core.keyadmin import KeyAdmin
+
+
+def name_of(config: BackendConfig) -> str:
+    """What the backend will call itself, known even if its settings are too wrong to open it."""
+    kind = str(config.__struct_config__.tag)
+    return keyid.backend_name(kind, config.key) if isinstance(config, VaultConfig | Pkcs11Config) else kind
+
+
+def with_operator_token(config: BackendConfig, token_file: Path | None) -> BackendConfig:
+    """The same backend under an operator's own login. One that has no such thing comes back as it is."""
+    return replace(config, auth=TokenAuth(token_file)) if token_file and isinstance(config, VaultConfig) else config
 
 
 def open_backend(config: BackendConfig, pins: RejectedPins) -> Backend:
@@ -51,29 +67,45 @@ class BackendPool:
 
     def __init__(self) -> None:
         self._pins = RejectedPins()
-        self._open: list[tuple[BackendConfig, Backend]] = []
+        # An entry for each config that uses the backend.
+        self._uses: list[tuple[BackendConfig, Backend]] = []
 
     def open(self, configs: Sequence[BackendConfig]) -> list[Backend]:
-        return [self._one(config) for config in configs]
+        """Each must be released again."""
+        backends = [self._one(config) for config in configs]
+        self._uses += zip(configs, backends, strict=True)
+        return backends
 
-    def keep_only(self, backends: Sequence[Backend]) -> None:
-        for _, backend in self._open:
-            if backend not in backends:
-                threading.Thread(target=backend.close, daemon=True).start()
-        self._open = [(config, backend) for config, backend in self._open if backend in backends]
+    def release(self, backends: Sequence[Backend]) -> None:
+        for backend in backends:
+            uses = [use for use in self._uses if use[1] is backend]
+            if uses:
+                self._uses.remove(uses[0])
+            if len(uses) == 1:
+                _start_closing(backend)
+
+    def close(self, patience: float) -> None:
+        """A backend that hangs is not waited for past `patience` seconds."""
+        deadline, uses, self._uses = time.monotonic() + patience, self._uses, []
+        for thread in [_start_closing(backend) for _, backend in uses]:
+            thread.join(deadline - time.monotonic())
 
     def rejected_pin_files(self) -> tuple[str, ...]:
         return self._pins.files()
 
     def _one(self, config: BackendConfig) -> Backend:
-        for known, backend in self._open:
+        for known, backend in self._uses:
             if known == config:
                 return backend
         if isinstance(config, LocalConfig):
             _require_keyring(config)
-        backend = open_backend(config, self._pins)
-        self._open.append((config, backend))
-        return backend
+        return open_backend(config, self._pins)
+
+
+def _start_closing(backend: Backend) -> threading.Thread:
+    thread = threading.Thread(target=backend.close, daemon=True)
+    thread.start()
+    return thread
 
 
 def _require_keyring(config: LocalConfig) -> None:

@@ -8,25 +8,30 @@ from collections.abc import Iterator
 from kmsplugin.backends import open_backend
 from kmsplugin.backends.pins import RejectedPins
 from kmsplugin.config.schema import Config
-from kmsplugin.core.envelope import WrappedDek
+from kmsplugin.core.calls import Deadline
+from kmsplugin.core.formats.envelope import WrappedDek
 from kmsplugin.core.policy import Hooks
 from kmsplugin.core.report import Report
 from kmsplugin.core.service import KeyService
+from kmsplugin.core.switchboard import Switchboard
+
+_PATIENCE = 10.0
 
 
 class InProcessKeys:
     """Answers as a daemon that had just started with the config would, but with this command's user."""
 
-    def __init__(self, runner: asyncio.Runner, service: KeyService) -> None:
+    def __init__(self, runner: asyncio.Runner, switchboard: Switchboard) -> None:
         self._runner = runner
-        self._service = service
+        self._board = switchboard
+        self._service = KeyService(switchboard)
 
     def refresh(self) -> Report:
-        self._runner.run(self._service.refresh())
+        self._runner.run(self._board.serving.refresh())
         return self._service.report()
 
     def unwrap(self, wrapped: WrappedDek) -> bytes:
-        return self._runner.run(self._service.prove(wrapped))
+        return self._runner.run(self._service.prove(wrapped, Deadline.after(_PATIENCE)))
 
 
 @contextlib.contextmanager
@@ -35,6 +40,6 @@ def in_process_keys(config: Config, pins: RejectedPins) -> Iterator[InProcessKey
     with contextlib.ExitStack() as stack:
         backends = [stack.enter_context(contextlib.closing(open_backend(each, pins))) for each in config.backend]
         runner = stack.enter_context(asyncio.Runner())
-        service = KeyService(backends, config.policy, Hooks())
-        runner.run(service.start())
-        yield InProcessKeys(runner, service)
+        switchboard = Switchboard(backends, config.policy, Hooks())
+        runner.run(switchboard.start())
+        yield InProcessKeys(runner, switchboard)

@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from kmsplugin import files
 from kmsplugin.core.backend import Kek, Listing
-from kmsplugin.core.envelope import WrappedDek
 from kmsplugin.core.errors import KmsError, NoWritingKey, Unavailable, UnknownKey
-from kmsplugin.core.recovery import PrivateKey, PublicKey
+from kmsplugin.core.formats.envelope import WrappedDek
+from kmsplugin.core.formats.recovery import PrivateKey, PublicKey
 
 ONLINE = "the recovery private key is online; remove this backend and the file once `check --next-config` allows it"
 _ONLY_READS = "a recovery backend only opens recovery annotations"
@@ -46,11 +46,14 @@ def read_key(path: Path) -> PrivateKey:
 
 
 class RecoveryBackend:
+    """Reads with the recovery private key, while a cluster moves to a new KEK."""
+
     name = "recovery"
     timeout = 3.0
     shared = False
 
     def __init__(self, key_file: Path) -> None:
+        self.foreign_reader = self
         self._path = key_file
         # Each call reads the file, so the private key leaves memory when the file leaves the node.
         self._public: PublicKey | None = None
@@ -60,13 +63,13 @@ class RecoveryBackend:
         kek = Kek(f"recovery:{public.fingerprint}", 1, derivable=False)
         return Listing((kek,), NoWritingKey(_ONLY_READS), warnings=(ONLINE,))
 
-    def adopt(self, wrapped: WrappedDek, keys: Collection[Kek]) -> Kek | None:
+    def claim(self, wrapped: WrappedDek, keys: Collection[Kek]) -> Kek | None:
         if self._public is None:
             raise UnknownKey(f"the recovery key {self._path} cannot be read; see `kmsplugin status`")
         self._public.claim(wrapped)
         return next(iter(keys), None)
 
-    def open_adopted(self, kek: Kek, wrapped: WrappedDek) -> bytes:
+    def open_foreign(self, kek: Kek, wrapped: WrappedDek) -> bytes:
         return read_key(self._path).open(wrapped)
 
     def wrap(self, kek: Kek, plaintext: bytes, aad: bytes) -> NoReturn:

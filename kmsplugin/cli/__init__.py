@@ -7,10 +7,14 @@ import sys
 
 def main() -> None:
     if sys.argv[1:2] == ["serve"]:
-        # First of all: as PID 1, a process ignores SIGTERM until it has a handler. The daemon installs its
-        # own before it takes the socket.
+        # First of all: as PID 1, a process ignores SIGTERM until it has a handler. The daemon installs its own
+        # before it takes the socket, and only then lets a SIGHUP through.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
         signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        # If a standard stream is closed, the next file to be opened would get its number, and the log's lines.
+        while (spare := os.open(os.devnull, os.O_RDONLY)) <= 2:
+            pass
+        os.close(spare)
     else:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     # gRPC's own lines are not JSON. It reads these when it is imported.

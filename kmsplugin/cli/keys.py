@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import replace
 
-from kmsplugin.backends import open_admin, open_backend
+from kmsplugin.backends import open_admin, open_backend, with_operator_token
 from kmsplugin.backends.pins import RejectedPins
 from kmsplugin.cli import options
 from kmsplugin.cli.options import FILE, VERSION, example, json_flag, stack, token_file, with_cluster, with_source
 from kmsplugin.cli.output import moment, print_json, print_table, say, tell
 from kmsplugin.config.load import Source
-from kmsplugin.config.schema import BackendConfig, Config, RecoveryConfig, TokenAuth, VaultConfig
-from kmsplugin.core import keyid
+from kmsplugin.config.schema import Config, RecoveryConfig
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import ConfigError, KmsError, NoWritingKey
+from kmsplugin.core.formats import keyid
 from kmsplugin.core.keyadmin import KeyAdmin
-from kmsplugin.core.keyset import unique_names
+from kmsplugin.core.lineup import unique_names
 from kmsplugin.core.report import BackendReport, KeyReport, Report
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def list_keys(source: Source, token_file: Path | None, as_json: bool) -> int:
     """List the keys of every backend."""
     config = source.load()
     pins = _pins(config)
-    backends = [open_backend(_with_token(backend, token_file), pins) for backend in config.backend]
+    backends = [open_backend(with_operator_token(backend, token_file), pins) for backend in config.backend]
     reports: list[BackendReport] = []
     for name, backend in zip(unique_names([backend.name for backend in backends]), backends, strict=True):
         try:
@@ -141,7 +141,7 @@ def retire(
         going = retire.Going.choose(admin, version, writes=place == 1)
         keyholder: Keyholder = Daemon(config.address)
         if not isinstance(_refreshed(config), Report):
-            backends = tuple(_with_token(backend, token_file) for backend in config.backend)
+            backends = tuple(with_operator_token(backend, token_file) for backend in config.backend)
             keyholder = stack.enter_context(opened_keys(replace(config, backend=backends)))
         done = retire.retire(admin, going, survey, keyholder, wait)
     _refreshed(config)
@@ -178,13 +178,13 @@ def recovery_key(file: Path, as_json: bool) -> None:
 def opened_admin(config: Config, token_file: Path | None, place: int = 1) -> Iterator[KeyAdmin]:
     if place > len(config.backend):
         raise ConfigError(f"--backend {place}: the config has {len(config.backend)} backend(s)")
-    backend = _with_token(config.backend[place - 1], token_file)
+    backend = with_operator_token(config.backend[place - 1], token_file)
     if isinstance(backend, RecoveryConfig):
         raise ConfigError(
             "a recovery backend has no versions; `kmsplugin recovery-key` makes its key, "
             "and `kmsplugin check --next-config` says when it may go"
         )
-    if token_file is not None and not isinstance(backend, VaultConfig):
+    if token_file is not None and getattr(backend, "auth", None) is None:
         raise ConfigError("--token-file is for a vault backend, and this one is not")
     with contextlib.closing(open_admin(backend, _pins(config))) as admin:
         yield admin
@@ -195,12 +195,6 @@ def opened_keys(config: Config) -> contextlib.AbstractContextManager["Keyholder"
     from kmsplugin.backends.inprocess import in_process_keys
 
     return in_process_keys(config, _pins(config))
-
-
-def _with_token(backend: BackendConfig, token_file: Path | None) -> BackendConfig:
-    if token_file is None or not isinstance(backend, VaultConfig):
-        return backend
-    return replace(backend, auth=TokenAuth(token_file))
 
 
 def _pins(config: Config) -> RejectedPins:

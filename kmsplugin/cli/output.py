@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 import click
 import msgspec
 
+from kmsplugin.core.errors import printable
+
 
 def print_json(result: object, *, ok: bool) -> None:
     fields = {"ok": ok, **msgspec.to_builtins(result)}
@@ -13,16 +15,11 @@ def print_json(result: object, *, ok: bool) -> None:
 
 
 def say(text: str) -> None:
-    click.echo(_printable(text))
+    click.echo(printable(text))
 
 
 def tell(text: str) -> None:
-    click.echo(_printable(text), err=True)
-
-
-def _printable(text: str) -> str:
-    """Names and causes come from etcd and from servers, and must not be able to steer the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    click.echo(printable(text), err=True)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from kmsplugin.cluster.encryption.rules import Rules
-from kmsplugin.core import keyid
+from kmsplugin.core.formats import keyid
 from kmsplugin.core.report import Report
 from kmsplugin.store.census import Batch
 

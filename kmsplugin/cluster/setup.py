@@ -13,9 +13,9 @@ from kmsplugin.cluster.facts import Keys, Plan
 from kmsplugin.cluster.node.find import Node, means_daemon
 from kmsplugin.cluster.node.mounts import mount_problems
 from kmsplugin.cluster.node.settings import ENCRYPTION_FLAG
-from kmsplugin.core import keyid
-from kmsplugin.core.envelope import WrappedDek
 from kmsplugin.core.errors import ConfigError, KmsError, Unavailable
+from kmsplugin.core.formats import keyid
+from kmsplugin.core.formats.envelope import WrappedDek
 from kmsplugin.core.report import Report
 from kmsplugin.store.opening import Opener
 from kmsplugin.store.resources import Resource

@@ -13,7 +13,17 @@ import msgspec
 from msgspec.structs import replace
 
 from kmsplugin.address import SocketAddress
-from kmsplugin.config.schema import Config, LocalConfig, Pkcs11Config, RecoveryConfig, Table, VaultConfig
+from kmsplugin.config.pkcs11uri import Pkcs11Uri
+from kmsplugin.config.schema import (
+    UNSET_PATH,
+    BackendConfig,
+    Config,
+    LocalConfig,
+    Pkcs11Config,
+    RecoveryConfig,
+    Table,
+    VaultConfig,
+)
 from kmsplugin.config.values import Duration
 from kmsplugin.core.errors import ConfigError, quoted
 from kmsplugin.files import read_text
@@ -85,9 +95,34 @@ def parse(text: str, path: Path) -> Config:
         raise ConfigError(f"{path} is not valid TOML: {error}{hint}") from None
     except msgspec.ValidationError as error:
         raise ConfigError(f"{path}: {_explain(str(error))}") from None
+    try:
+        config = replace(config, backend=tuple(_completed(*each, folder) for each in enumerate(config.backend)))
+    except ValueError as error:
+        raise ConfigError(f"{path}: {error}") from None
     for setting, problem in _problems(config, folder):
         raise ConfigError(f"{path}: {setting}: {problem}")
     return replace(config, socket=_spelling(SocketAddress.parse(config.socket, folder)))
+
+
+def _completed(at: int, backend: BackendConfig, folder: Path) -> BackendConfig:
+    """Fills in what a PKCS#11 backend's `uri` stands for."""
+    if not isinstance(backend, Pkcs11Config):
+        return backend
+    if backend.uri is not None:
+        try:
+            uri = Pkcs11Uri.parse(backend.uri)
+        except ValueError as error:
+            raise ValueError(f"backend[{at}].uri: {error}") from None
+        paths = {"module": uri.module_path, "pin_file": uri.pin_source}
+        given: dict[str, Any] = {"key": uri.label} | {name: folder / path for name, path in paths.items() if path}
+        for name in ("token", *given):
+            if getattr(backend, name) not in ("", UNSET_PATH):
+                raise ValueError(f"backend[{at}].{name}: `uri` says this already; leave one of them out")
+        backend = replace(backend, **given)
+    for name in ("module", "key", "pin_file", *(() if backend.uri else ("token",))):
+        if getattr(backend, name) in ("", UNSET_PATH):
+            raise ValueError(f"backend[{at}].{name} is required")
+    return backend
 
 
 def _spelling(address: SocketAddress) -> str:
@@ -146,7 +181,7 @@ def _explain(message: str) -> str:
 
 _CHOICES = {
     "type": "local, vault, pkcs11 or recovery",
-    "method": "token, approle, cert, jwt or userpass",
+    "method": "agent, token, approle, cert, jwt or userpass",
     "key_type": "aes, rsa-2048, rsa-3072 or rsa-4096",
     "gcm_iv": "caller, overwritten or appended",
     "fingerprint": "ecb or id",

@@ -7,10 +7,11 @@ from msgspec import Meta, Struct, field
 
 from kmsplugin.address import SocketAddress
 from kmsplugin.config.values import Duration, ListenAddress
+from kmsplugin.core.formats.recovery import PublicKey
 from kmsplugin.core.policy import Policy
-from kmsplugin.core.recovery import PublicKey
 
 Name = Annotated[str, Meta(min_length=1, max_length=255)]
+UNSET_PATH = Path()
 
 
 class Table(Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,7 +47,11 @@ class UserpassAuth(Table, frozen=True, tag_field="method", tag="userpass"):
     mount: Name = "userpass"
 
 
-Auth = TokenAuth | AppRoleAuth | CertAuth | JwtAuth | UserpassAuth
+class AgentAuth(Table, frozen=True, tag_field="method", tag="agent"):
+    """No token is sent: Vault Agent or Proxy adds its own."""
+
+
+Auth = AgentAuth | TokenAuth | AppRoleAuth | CertAuth | JwtAuth | UserpassAuth
 
 
 class LocalConfig(Table, frozen=True, tag_field="type", tag="local"):
@@ -56,7 +61,7 @@ class LocalConfig(Table, frozen=True, tag_field="type", tag="local"):
 class VaultConfig(Table, frozen=True, tag_field="type", tag="vault"):
     key: Annotated[str, Meta(pattern=r"^\w([\w.-]{0,198}\w)?\Z")]
     auth: Auth
-    address: str | None = None
+    address: str | Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
     mount: Name = "transit"
     namespace: str | None = None
     ca_file: Path | None = None
@@ -65,10 +70,14 @@ class VaultConfig(Table, frozen=True, tag_field="type", tag="vault"):
 
 
 class Pkcs11Config(Table, frozen=True, tag_field="type", tag="pkcs11"):
-    module: Path
-    token: Name
-    key: Annotated[str, Meta(min_length=1, max_length=64)]
-    pin_file: Path
+    """After `load`, `module`, `key` and `pin_file` are set, from `uri` if need be."""
+
+    module: Path = UNSET_PATH
+    token: Annotated[str, Meta(max_length=255)] = ""
+    key: Annotated[str, Meta(max_length=64)] = ""
+    pin_file: Path = UNSET_PATH
+    uri: str | None = None
+    init_args: str | None = None
     active_version: Annotated[int, Meta(ge=1)] | None = None
     key_type: Literal["aes", "rsa-2048", "rsa-3072", "rsa-4096"] | None = None
     gcm_iv: Literal["caller", "overwritten", "appended"] = "caller"

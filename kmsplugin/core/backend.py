@@ -3,10 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
-from kmsplugin.core.envelope import WrappedDek
 from kmsplugin.core.errors import NoWritingKey, Unavailable
+from kmsplugin.core.formats.envelope import WrappedDek
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,10 +17,14 @@ class Kek:
     version: int
     created: datetime | None = None
     derivable: bool = True
+    # Whether other material would have another id. If not, the daemon keeps checking that the key is the same.
+    id_shows_material: bool = True
 
 
 @dataclass(frozen=True)
 class Listing:
+    """A backend's word on its keys."""
+
     keys: tuple[Kek, ...]
     # The key that writes, or why none does. NoWritingKey stops the apiserver's writes at once.
     # Unavailable counts as an outage, so the last known key stays for the grace.
@@ -29,6 +33,8 @@ class Listing:
     # Seconds, for a login that needs attention before the next refresh is due.
     refresh_within: float | None = None
     warnings: tuple[str, ...] = ()
+    # Seconds for which a listing that lacks the newest keys may just come from a replica that is behind.
+    may_lag: float = 0
 
     @property
     def active(self) -> Kek | None:
@@ -58,6 +64,10 @@ class Backend(Protocol):
     def shared(self) -> bool:
         """Whether every node that uses it sees the same keys, as opposed to a copy of its own."""
 
+    @property
+    def foreign_reader(self) -> "ForeignReader | None":
+        """Its way of opening DEKs whose key id it does not list, if it has one."""
+
     def list_keys(self) -> Listing:
         """Raises Unavailable when in doubt: a key that is left out counts as gone."""
 
@@ -71,11 +81,10 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
 
-@runtime_checkable
-class Adopter(Protocol):
-    """A backend that also opens DEKs stored under an id that it does not list."""
+class ForeignReader(Protocol):
+    """Opens DEKs that are under another's key id: by a recovery annotation, or in another plugin's format."""
 
-    def adopt(self, wrapped: WrappedDek, keys: Collection[Kek]) -> Kek | None:
+    def claim(self, wrapped: WrappedDek, keys: Collection[Kek]) -> Kek | None:
         """Picks the key that opens this DEK, without I/O. It may raise UnknownKey to say why none does."""
 
-    def open_adopted(self, kek: Kek, wrapped: WrappedDek) -> bytes: ...
+    def open_foreign(self, kek: Kek, wrapped: WrappedDek) -> bytes: ...

@@ -22,6 +22,10 @@ class Denied(Unavailable):
     """The backend rejected our credentials or our rights."""
 
 
+class Busy(Unavailable):
+    """The backend asks to be tried again shortly: a quota, an election, or a replica that is behind."""
+
+
 class UnknownKey(KmsError):
     """The backend answered, and does not hold the key."""
 
@@ -41,6 +45,11 @@ class BadPlaintext(KmsError):
 def quoted(text: str, limit: int = 200) -> str:
     """Makes text from outside safe to put in a message: short, on one line, with no control codes."""
     return ascii(text[:limit]) + ("..." if len(text) > limit else "")
+
+
+def printable(text: str) -> str:
+    """Spells out control codes, so that text from a server or a file cannot steer a terminal. Line ends stay."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 
 def unexpected(error: BaseException) -> str:

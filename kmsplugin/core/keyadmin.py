@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from kmsplugin.core import keyid
 from kmsplugin.core.backend import Backend, Kek
 from kmsplugin.core.errors import KmsError
+from kmsplugin.core.formats import keyid
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class KeyAdmin(Backend, Protocol):
     @property
     def copied_by_hand(self) -> bool:
         """Whether a new key reaches other nodes only when the operator takes it there."""
+
+    @property
+    def cure(self) -> str:
+        """Where to look when it does not work."""
 
     def init(self) -> Kek:
         """Makes the first key, and never over an existing one."""
@@ -42,7 +46,7 @@ class KeyAdmin(Backend, Protocol):
     def retire(self, kek: Kek) -> str:
         """Takes a key out of use, and says what was done and how to undo it."""
 
-    def audit(self) -> Iterator[Finding]:
+    def audit(self, *, hierarchy: bool) -> Iterator[Finding]:
         """Looks for risky settings, and changes nothing."""
 
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from kmsplugin.core.envelope import WrappedDek
-from kmsplugin.core.errors import quoted
+from kmsplugin.core.formats.envelope import WrappedDek
 
 REMEMBERED_SECONDS = 15 * 60
 _MOST = 8
@@ -29,7 +28,3 @@ class MissingKeys:
             if self._clock() - when < REMEMBERED_SECONDS and not has_key(wrapped)
         }
         return tuple(key_id[:1024] for key_id in self._asked)
-
-
-def missing_key(key_id: str) -> str:
-    return f"the apiserver has lately asked for key id {quoted(key_id)}, which this node lacks, so its reads fail"

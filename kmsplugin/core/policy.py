@@ -4,13 +4,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kmsplugin.core import keyid
 from kmsplugin.core.backend import Kek
-from kmsplugin.core.recovery import PublicKey
+from kmsplugin.core.formats import keyid
+from kmsplugin.core.formats.recovery import PublicKey
 
 
 @dataclass(frozen=True)
 class Policy:
+    """The part of the config that decides how keys are used and held."""
+
     refresh_interval: float
     outage_grace: float
     hierarchy: bool
@@ -25,8 +27,10 @@ class Policy:
 
 @dataclass(frozen=True)
 class Hooks:
+    """The clock, and the ways in which the core reports to the process around it."""
+
     clock: Callable[[], float] = time.monotonic
     # Is told the backend, the operation, the outcome and the seconds of each backend call.
     on_backend_call: Callable[[str, str, str, float], None] = lambda *_: None
     # Is told when a backend's state or the key id has changed.
-    on_change: Callable[[], None] = lambda: None
+    on_health_change: Callable[[], None] = lambda: None

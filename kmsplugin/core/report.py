@@ -59,3 +59,6 @@ class Report:
     missing_key_ids: tuple[str, ...] = ()
     # How long this daemon has been writing with `key_id`.
     key_active_seconds: float = 0
+    # Why the socket's name no longer leads to this daemon.
+    socket_problem: str = ""
+    log_lines_dropped: int = 0

@@ -1,258 +1,206 @@
-"""Status, Encrypt and Decrypt. All of it runs on one event loop, and only a miss leaves it."""
+"""Status, Encrypt and Decrypt. All of it runs on one event loop, and only a call to a backend leaves it."""
 
 import asyncio
-import logging
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
 
-from kmsplugin.core import envelope
-from kmsplugin.core.backend import Backend
-from kmsplugin.core.cache import DekCache, Slot
-from kmsplugin.core.envelope import MAX_CIPHERTEXT, MAX_PLAINTEXT, Direct, Hierarchical, WrappedDek
-from kmsplugin.core.errors import BadCiphertext, BadPlaintext, ConfigError, NoWritingKey, Unavailable, UnknownKey
-from kmsplugin.core.keyset import KeySet, Route
-from kmsplugin.core.missing import MissingKeys, missing_key
-from kmsplugin.core.policy import Hooks, Policy
+from kmsplugin.core.backend import Kek
+from kmsplugin.core.calls import Deadline
+from kmsplugin.core.errors import BadCiphertext, BadPlaintext, Busy, NoWritingKey, Unavailable, UnknownKey, quoted
+from kmsplugin.core.formats import envelope, keyid
+from kmsplugin.core.formats.envelope import MAX_CIPHERTEXT, MAX_PLAINTEXT, Direct, Hierarchical, WrappedDek
+from kmsplugin.core.memory import Intermediate, slot_of
+from kmsplugin.core.messages import missing_key
+from kmsplugin.core.missing import MissingKeys
+from kmsplugin.core.monitor import Monitor, Sample
 from kmsplugin.core.report import Report, State
+from kmsplugin.core.switchboard import Status, Switchboard
 
-log = logging.getLogger("kmsplugin")
-
-FIRST_ANSWER_PATIENCE = 2.0
-_TICK = 0.25
-_LEVELS = {"ok": logging.INFO, "degraded": logging.WARNING, "failed": logging.ERROR}
+T = TypeVar("T")
+_UNKNOWN_ID_GAP = 1.0
+_VERSIONS_AHEAD = 8
 
 
-class Status(NamedTuple):
-    healthz: str
-    key_id: str
+class Route(NamedTuple):
+    """The backend and the key that open a DEK."""
+
+    monitor: Monitor
+    kek: Kek
+    foreign: bool  # The backend does not list the DEK's key id, and opens it in a way of its own.
 
 
 class KeyService:
-    def __init__(self, backends: Sequence[Backend], policy: Policy, hooks: Hooks) -> None:
-        self._hooks = hooks
-        self._keys = KeySet(backends, policy, hooks, None)
-        self._cache = DekCache(hooks.clock)
-        self._misses: dict[Slot, asyncio.Task[bytes]] = {}
-        self._usable: frozenset[str] = frozenset()
-        self._logged: dict[str, tuple[object, ...]] = {}
-        self._ticker: asyncio.Task[None] | None = None
-        self._missing = MissingKeys(hooks.clock)
-        self._writing_since = "", hooks.clock()
+    """Answers the apiserver's three calls, from memory where it can and from the backends where it must."""
 
-    async def start(self) -> None:
-        await self._keys.start(FIRST_ANSWER_PATIENCE)
-        if conflict := self._keys.conflict():
-            raise ConfigError(conflict)
-        self._adopt(self._keys)
-        self._ticker = asyncio.create_task(self._tick())
-
-    def stop(self) -> None:
-        self._keys.stop()
-        if self._ticker:
-            self._ticker.cancel()
-
-    async def prepare(self, backends: Sequence[Backend], policy: Policy) -> KeySet:
-        """Starts a new configuration beside the one that serves. Hand it to `switch`, or stop it."""
-        keys = KeySet(backends, policy, self._hooks, self._keys)
-        try:
-            await keys.start(FIRST_ANSWER_PATIENCE)
-        except asyncio.CancelledError:
-            keys.stop()
-            raise
-        return keys
-
-    def switch(self, keys: KeySet) -> None:
-        """Raises ConfigError if the new configuration is wrong, and Unavailable if it is not ready."""
-        if conflict := keys.conflict():
-            raise ConfigError(conflict)
-        if cause := keys.worse_than(self._keys):
-            raise Unavailable(cause)
-        self._keys.stop()
-        self._adopt(keys)
+    def __init__(self, switchboard: Switchboard) -> None:
+        self._board = switchboard
+        self._memory = switchboard.memory
+        self._missing = MissingKeys(switchboard.shared.hooks.clock)
 
     def status(self) -> Status:
-        writer = self._keys.writer
-        active = writer.view.active
-        return Status(
-            writer.cause if writer.state == "failed" else "ok", self._keys.policy.key_id(active) if active else ""
-        )
+        return self._board.status
+
+    async def encrypt(self, dek: bytes, deadline: Deadline) -> WrappedDek:
+        if not 1 <= len(dek) <= MAX_PLAINTEXT:
+            raise BadPlaintext(f"a plaintext has 1 to {MAX_PLAINTEXT} bytes, and this has {len(dek)}")
+        policy, writer = self._board.serving.policy, self._board.serving.writer
+        kek, refusal = writer.state.active, writer.state.write_refusal
+        if refusal or kek is None:
+            raise (refusal or Unavailable)(writer.cause)
+        key_id = policy.key_id(kek)
+        if policy.hierarchy:
+            intermediate = self._memory.intermediate(kek.id)
+            if intermediate is None or intermediate.wrapped is None:
+                raise Unavailable(writer.cause)
+            ciphertext = Hierarchical.seal(intermediate.key, intermediate.wrapped, key_id, dek).encode()
+        else:
+            aad = Direct.aad(key_id)
+            try:
+                ciphertext = Direct(
+                    await _call(writer, "wrap", lambda: writer.backend.wrap(kek, dek, aad), deadline)
+                ).encode()
+            except UnknownKey as error:
+                raise NoWritingKey(str(error)) from None
+        if len(ciphertext) > MAX_CIPHERTEXT:
+            raise NoWritingKey(f"{kek.id} makes ciphertexts over the apiserver's {MAX_CIPHERTEXT} bytes")
+        wrapped = WrappedDek(key_id, ciphertext)
+        wrapped = policy.recovery.annotate(wrapped, dek) if policy.recovery else wrapped
+        self._memory.keep_dek(slot_of(key_id, ciphertext, wrapped.annotations), kek.id, dek)
+        return wrapped
+
+    def cached(self, key_id: str, ciphertext: bytes, annotations: Mapping[str, bytes]) -> bytes | None:
+        """The first step of a Decrypt, which never waits. On None, go on to `decrypt`."""
+        return self._memory.dek(slot_of(key_id, ciphertext, annotations))
+
+    async def decrypt(self, wrapped: WrappedDek, deadline: Deadline) -> bytes:
+        try:
+            route = await self._find(wrapped)
+        except UnknownKey:
+            self._missing.note(wrapped)
+            raise
+        slot = slot_of(wrapped.key_id, wrapped.ciphertext, wrapped.annotations)
+
+        def keep(dek: bytes) -> bytes:
+            self._memory.keep_dek(slot, route.kek.id, dek)
+            return dek
+
+        async def unwrap(deadline: Deadline) -> bytes:
+            return keep(await self._unwrap(route, wrapped, deadline))
+
+        if (dek := self._open_in_memory(route, wrapped)) is not None:
+            return keep(dek)
+        return await self._memory.share_miss(slot, deadline, unwrap)
+
+    async def prove(self, wrapped: WrappedDek, deadline: Deadline) -> bytes:
+        """Opens a DEK with no help from memory, as a daemon that has just started would have to."""
+        return await self._unwrap(await self._find(wrapped), wrapped, deadline)
 
     def report(self) -> Report:
-        backends = tuple(link.report() for link in self._keys.links)
+        lineup, (healthz, key_id) = self._board.serving, self.status()
+        backends = tuple(monitor.report() for monitor in lineup.monitors)
         state: State = backends[0].state
         if state == "ok" and any(backend.state != "ok" for backend in backends):
             state = "degraded"
-        healthz, key_id = self.status()
-        hierarchy, warnings = self._keys.policy.hierarchy, tuple(self._keys.warnings())
-        missing = self._missing.recent(self._keys.knows)
+        missing = self._missing.recent(lambda wrapped: self._route(wrapped, []) is not None)
         return Report(
             state,
             healthz,
             key_id,
-            hierarchy,
+            lineup.policy.hierarchy,
             backends,
-            self._cache.report(),
-            warnings + tuple(map(missing_key, missing)),
+            self._memory.report(),
+            (*lineup.warnings(), *map(missing_key, missing)),
             missing_key_ids=missing,
-            key_active_seconds=self._hooks.clock() - self._writing_since[1],
+            key_active_seconds=self._board.shared.hooks.clock() - self._board.writing_since,
         )
 
-    async def refresh(self) -> None:
-        await asyncio.gather(*(link.refresh() for link in self._keys.links))
+    def _route(self, wrapped: WrappedDek, reasons: list[str]) -> Route | None:
+        """A working backend that lists the KEK comes first, then one that claims the DEK, then a failing one."""
+        parsed = keyid.parse(wrapped.key_id)
+        claimed = failing = None
+        for monitor in self._board.serving.monitors:
+            if kek := parsed and monitor.state.keks.get(parsed.kek):
+                if not monitor.state.failing:
+                    return Route(monitor, kek, foreign=False)
+                failing = failing or Route(monitor, kek, foreign=False)
+            elif reader := monitor.backend.foreign_reader:
+                try:
+                    if kek := reader.claim(wrapped, monitor.state.keks.values()):
+                        claimed = claimed or Route(monitor, kek, foreign=True)
+                except UnknownKey as reason:
+                    reasons.append(f"; {reason}")
+        return claimed or failing
 
-    async def encrypt(self, dek: bytes) -> WrappedDek:
-        if not 1 <= len(dek) <= MAX_PLAINTEXT:
-            raise BadPlaintext(f"a plaintext has 1 to {MAX_PLAINTEXT} bytes, and this has {len(dek)}")
-        keys = self._keys
-        link = keys.writer
-        view, kek = link.view, link.view.active
-        if view.keyless and not link.failing:
-            raise NoWritingKey(link.cause)
-        if kek is None or link.closed or (keys.policy.hierarchy and view.carried is None):
-            raise Unavailable(link.cause)
-        key_id = keys.policy.key_id(kek)
-        if view.carried is not None:
-            ciphertext = Hierarchical.seal(view.intermediates[kek.id], view.carried, key_id, dek).encode()
-        else:
-            try:
-                blob = await link.call("wrap", lambda: link.backend.wrap(kek, dek, Direct.aad(key_id)))
-            except UnknownKey as error:
-                raise NoWritingKey(str(error)) from None
-            ciphertext = Direct(blob).encode()
-        if len(ciphertext) > MAX_CIPHERTEXT:
-            raise NoWritingKey(f"{kek.id} makes ciphertexts over the apiserver's {MAX_CIPHERTEXT} bytes")
-        wrapped = WrappedDek(key_id, ciphertext)
-        self._remember(wrapped, kek.id, dek)
-        return keys.policy.recovery.annotate(wrapped, dek) if keys.policy.recovery else wrapped
-
-    def cached(self, key_id: str, ciphertext: bytes) -> bytes | None:
-        """The first step of a Decrypt. On None, go on to `decrypt`."""
-        for link in self._keys.links:
-            if link.grace_left == 0:
-                self._settle()  # It may have run out since the last tick.
-        return self._cache.get((key_id, ciphertext))
-
-    async def decrypt(self, wrapped: WrappedDek) -> bytes:
-        try:
-            route = await self._keys.find(wrapped)
-        except UnknownKey:
-            self._missing.note(wrapped)
-            raise
-        if (dek := self._open_in_memory(route, wrapped)) is not None:
-            self._remember(wrapped, route.kek.id, dek)
-            return dek
-        slot = wrapped.key_id, wrapped.ciphertext
-        miss = self._misses.get(slot)
-        if miss is None:
-            miss = self._misses[slot] = asyncio.create_task(self._fill(route, wrapped))
-            miss.add_done_callback(lambda task: self._end_miss(slot, task))
-        # The miss outlives a caller that gives up, so a slow backend still fills the cache for the retry.
-        await asyncio.wait([miss])
-        return miss.result()
-
-    async def prove(self, wrapped: WrappedDek) -> bytes:
-        """Opens a DEK with no help from memory, as a daemon that has just started would have to."""
-        return await self._open(await self._keys.find(wrapped), wrapped)
+    async def _find(self, wrapped: WrappedDek) -> Route:
+        """For an unknown id it has the backends look again, since another node may have rotated first."""
+        asked, reasons = None, list[str]()
+        while (route := self._route(wrapped, reasons)) is None:
+            lineup = self._board.serving
+            likely = [monitor for monitor in lineup.monitors if _may_have(monitor, wrapped)]
+            if asked is lineup:
+                for monitor in (*likely, lineup.writer):
+                    if monitor.state.failing:
+                        cause = monitor.cause + "".join(reasons)
+                        raise Unavailable(f"cannot look for key id {quoted(wrapped.key_id)}: {cause}")
+                raise UnknownKey(f"no configured backend has key id {quoted(wrapped.key_id)}{''.join(reasons)}")
+            # If a reload ends this wait, the loop goes round again with the new lineup.
+            asked, reasons = lineup, []
+            await asyncio.gather(*(monitor.refresh() for monitor in likely if _may_ask(monitor, wrapped)))
+        return route
 
     def _open_in_memory(self, route: Route, wrapped: WrappedDek) -> bytes | None:
-        key = route.link.view.intermediates.get(route.kek.id)
-        if key is None or route.adopter or route.link.closed:
-            return None
-        form = envelope.decode(wrapped.ciphertext)
-        if isinstance(form, Direct):
+        intermediate = self._memory.intermediate(route.kek.id)
+        if intermediate is None or route.foreign or isinstance(form := envelope.decode(wrapped.ciphertext), Direct):
             return None
         try:
-            return form.unseal(key, wrapped.key_id)
+            return form.unseal(intermediate.key, wrapped.key_id)
         except BadCiphertext:
-            if route.link.failing:
+            if route.monitor.state.failing:
                 raise
-            return None  # The KEK has the last word, through the key that the ciphertext carries.
+            return None  # Our copy may be the wrong one, so the backend gets to unwrap the one in the ciphertext.
 
-    async def _open(self, route: Route, wrapped: WrappedDek) -> bytes:
-        link, kek, adopter = route.link, route.kek, route.adopter
-        if link.closed:
-            raise Unavailable(link.cause)
-        if adopter is not None:
-            return await link.call("unwrap", lambda: adopter.open_adopted(kek, wrapped))
+    async def _unwrap(self, route: Route, wrapped: WrappedDek, deadline: Deadline) -> bytes:
+        monitor, kek, backend = route.monitor, route.kek, route.monitor.backend
+        if monitor.state.closed:
+            raise Unavailable(monitor.cause)
+        if route.foreign and (reader := backend.foreign_reader):
+            return await _call(monitor, "unwrap", lambda: reader.open_foreign(kek, wrapped), deadline)
         form = envelope.decode(wrapped.ciphertext)
         if isinstance(form, Direct):
-            aad = Direct.aad(wrapped.key_id)
-            return await link.call("unwrap", lambda: link.backend.unwrap(kek, form.wrapped, aad))
-        aad = envelope.carried_aad(kek.id)
-        key = await link.call("unwrap", lambda: link.backend.unwrap(kek, form.carried, aad))
-        dek = form.unseal(key, wrapped.key_id)
-        link.remember(kek, key)
+            sample = Sample(form.wrapped, Direct.aad(wrapped.key_id))
+        else:
+            sample = Sample(form.carried, envelope.carried_aad(kek.id))
+        unwrapped = await _call(monitor, "unwrap", lambda: backend.unwrap(kek, *sample), deadline)
+        self._board.shared.samples.setdefault(kek.id, sample)
+        if isinstance(form, Direct):
+            return unwrapped
+        dek = form.unseal(unwrapped, wrapped.key_id)
+        if self._board.serving.policy.hierarchy:
+            self._memory.keep_intermediate(kek.id, Intermediate(unwrapped))
         return dek
 
-    async def _fill(self, route: Route, wrapped: WrappedDek) -> bytes:
-        dek = await self._open(route, wrapped)
-        self._remember(wrapped, route.kek.id, dek)
-        return dek
 
-    def _end_miss(self, slot: Slot, task: asyncio.Task[bytes]) -> None:
-        del self._misses[slot]
-        if not task.cancelled():
-            task.exception()  # Marks it as seen, in case every caller has left.
+async def _call(monitor: Monitor, operation: str, work: Callable[[], T], deadline: Deadline) -> T:
+    try:
+        return await monitor.requests.call(operation, work, deadline)
+    except (Unavailable, UnknownKey, NoWritingKey) as error:
+        if not isinstance(error, Busy):  # A refresh would only add to its load.
+            monitor.doubt(operation)
+        raise type(error)(f"{monitor.name}: {error}") from None
 
-    def _remember(self, wrapped: WrappedDek, kek_id: str, dek: bytes) -> None:
-        if kek_id in self._usable:  # The key may have gone while the backend was answering.
-            self._cache.put((wrapped.key_id, wrapped.ciphertext), kek_id, dek)
 
-    def _adopt(self, keys: KeySet) -> None:
-        before = {kek for link in self._keys.links for kek in link.view.keks}
-        if dropped := sorted(before - {kek for link in keys.links for kek in link.view.keks}):
-            log.warning(
-                "the new config leaves these keys out; whatever is still stored under them is unreadable",
-                extra={"event": "keys_dropped", "key_ids": dropped},
-            )
-        # A backend with new settings may open less than before, and the cache must not hide that.
-        kept = [link.backend for link in keys.links]
-        same = (link for link in self._keys.links if link.backend in kept)
-        self._cache.keep_only(frozenset(kek for link in same for kek in link.view.keks))
-        self._keys = keys
-        self._cache.configure(keys.policy.cache_size, keys.policy.cache_ttl)
-        for link in keys.links:
-            link.on_change = self._on_change
-        self._on_change()
+def _may_have(monitor: Monitor, wrapped: WrappedDek) -> bool:
+    if parsed := keyid.parse(wrapped.key_id):
+        return monitor.backend.name == parsed.backend
+    return monitor.backend.foreign_reader is not None and wrapped.plain_transit_version() is not None
 
-    def _on_change(self) -> None:
-        self._recount()
-        self._cache.drop_expired()
-        self._settle()
 
-    def _recount(self) -> None:
-        usable = frozenset(kek for link in self._keys.links if not link.closed for kek in link.view.keks)
-        if not self._usable <= usable:
-            self._cache.keep_only(usable)
-        self._usable = usable
+def _may_ask(monitor: Monitor, wrapped: WrappedDek) -> bool:
+    """An id just ahead of ours is what a rotation elsewhere looks like, and a wrong NOT_FOUND would fail a read.
 
-    async def _tick(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK)
-            self._settle()
-
-    def _settle(self) -> None:
-        """Empties the memory of a backend whose grace has run out, and logs each change of state once."""
-        key_id = self.status().key_id
-        if key_id != self._writing_since[0]:
-            self._writing_since = key_id, self._hooks.clock()
-        for link in self._keys.links:
-            if link.closed:
-                link.enforce_grace()
-                self._recount()
-            state, writing = link.state, key_id if link.writes else None
-            if self._logged.get(link.name) != (now := (state, link.view.cause, writing)):
-                self._logged[link.name] = now
-                self._hooks.on_change()
-                log.log(
-                    _LEVELS[state],
-                    f"{link.name} is {state}" + (f": {link.view.cause}" if link.view.cause else ""),
-                    extra={
-                        "event": "state",
-                        "backend": link.name,
-                        "state": state,
-                        "cause": link.view.cause,
-                        "grace_left_seconds": link.grace_left and round(link.grace_left),
-                        "key_id": writing,
-                    },
-                )
+    So it always waits its turn for a refresh. Any other id gets one only if none was just asked for.
+    """
+    version = parsed.version if (parsed := keyid.parse(wrapped.key_id)) else wrapped.plain_transit_version() or 0
+    newest = max((kek.version for kek in monitor.state.keks.values()), default=0)
+    ahead = newest < version <= newest + _VERSIONS_AHEAD
+    return (ahead and not monitor.state.failing) or not monitor.asked_within(_UNKNOWN_ID_GAP)

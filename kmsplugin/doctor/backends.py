@@ -6,29 +6,23 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
-from kmsplugin.backends import open_admin, open_backend
+from kmsplugin.backends import name_of, open_admin, open_backend
 from kmsplugin.backends.pins import RejectedPins
 from kmsplugin.config.schema import BackendConfig, Config, RecoveryConfig
-from kmsplugin.core import keyid
 from kmsplugin.core.backend import Backend, Kek, Listing
 from kmsplugin.core.errors import KmsError, NoWritingKey
 from kmsplugin.core.keyadmin import Finding
-from kmsplugin.core.keyset import shared_id, unique_names
-from kmsplugin.core.link import CANNOT_DERIVE, PROBE_AAD
+from kmsplugin.core.lineup import shared_id, unique_names
+from kmsplugin.core.messages import CANNOT_DERIVE
+from kmsplugin.core.monitor import PROBE_AAD
 
 MAX_KEY_AGE = timedelta(days=90)
-_MEND = {
-    "local": "restore the keyring, or let the daemon's user read it; on a new cluster, `kmsplugin key init`",
-    "vault": "mend that cause; docs/vault.md has the set-up, and deploy/vault-policy.hcl the rights",
-    "pkcs11": "mend that cause; docs/pkcs11.md has the set-up",
-    "recovery": "point key_file at the file that `kmsplugin recovery-key` wrote",
-}
 
 
 def check_backends(config: Config, pins: RejectedPins) -> Generator[Finding, None, str | None]:
     """Returns the key id that a daemon with this config would write with."""
     listings: list[Listing | None] = []
-    names = unique_names([_name(backend) for backend in config.backend])
+    names = unique_names([name_of(backend) for backend in config.backend])
     for name, backend in zip(names, config.backend, strict=True):
         findings: list[Finding] = []
         listings.append(_examine(backend, pins, findings, writes=not listings, hierarchy=config.key_hierarchy))
@@ -41,21 +35,13 @@ def check_backends(config: Config, pins: RejectedPins) -> Generator[Finding, Non
     return config.policy.key_id(listings[0].active)
 
 
-def _kind(config: BackendConfig) -> str:
-    return str(config.__struct_config__.tag)
-
-
-def _name(config: BackendConfig) -> str:
-    key = getattr(config, "key", None)
-    return keyid.backend_name(_kind(config), key) if key else _kind(config)
-
-
 def _examine(
     config: BackendConfig, pins: RejectedPins, findings: list[Finding], *, writes: bool, hierarchy: bool
 ) -> Listing | None:
-    mend, listing = _MEND[_kind(config)], None
+    mend, listing = "mend that setting; docs/configuration.md lists them", None
     try:
         admin = None if isinstance(config, RecoveryConfig) else open_admin(config, pins)
+        mend = admin.cure if admin else "point key_file at the file that `kmsplugin recovery-key` wrote"
         with contextlib.closing(admin or open_backend(config, pins)) as backend:
             try:
                 listing = backend.list_keys()
@@ -64,7 +50,7 @@ def _examine(
                 findings.append(Finding("failure", "access", str(error), mend))
             # What can be audited without the backend still is, and a failure is not reported twice.
             with contextlib.suppress(KmsError) if listing is None else contextlib.nullcontext():
-                for finding in admin.audit() if admin else ():
+                for finding in admin.audit(hierarchy=hierarchy) if admin else ():
                     findings.append(finding)
     except KmsError as error:
         findings.append(Finding("failure", "settings", str(error), mend))

@@ -8,7 +8,7 @@ from kmsplugin.address import SocketAddress
 from kmsplugin.client import NotConnected
 from kmsplugin.core.errors import KmsError
 from kmsplugin.core.keyadmin import Finding
-from kmsplugin.core.missing import missing_key
+from kmsplugin.core.messages import missing_key
 from kmsplugin.core.report import Report
 
 

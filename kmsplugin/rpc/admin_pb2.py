@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kmsplugin/rpc/admin.proto\x12\x12kmsplugin.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetReportRequest\"\x10\n\x0eRefreshRequest\"\xae\x01\n\x0cProveRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x12\n\nciphertext\x18\x02 \x01(\x0c\x12\x46\n\x0b\x61nnotations\x18\x03 \x03(\x0b\x32\x31.kmsplugin.admin.v1.ProveRequest.AnnotationsEntry\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x0f\n\rProveResponse\"\xc0\x02\n\x06Report\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0f\n\x07healthz\x18\x02 \x01(\t\x12\x0e\n\x06key_id\x18\x03 \x01(\t\x12\x15\n\rkey_hierarchy\x18\x04 \x01(\x08\x12\x33\n\x08\x62\x61\x63kends\x18\x05 \x03(\x0b\x32!.kmsplugin.admin.v1.BackendReport\x12.\n\x05\x63\x61\x63he\x18\x06 \x01(\x0b\x32\x1f.kmsplugin.admin.v1.CacheReport\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x1a\n\x12rejected_pin_files\x18\x08 \x03(\t\x12\x0f\n\x07version\x18\t \x01(\t\x12\x16\n\x0ereload_problem\x18\n \x01(\t\x12\x17\n\x0fmissing_key_ids\x18\x0b \x03(\t\x12\x1a\n\x12key_active_seconds\x18\x0c \x01(\x01\"\xf8\x01\n\rBackendReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06writes\x18\x02 \x01(\x08\x12\r\n\x05state\x18\x03 \x01(\t\x12\r\n\x05\x63\x61use\x18\x04 \x01(\t\x12\x1f\n\x12grace_left_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x36\n\x12\x63redential_expires\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x04keys\x18\x07 \x03(\x0b\x32\x1d.kmsplugin.admin.v1.KeyReport\x12\x0e\n\x06shared\x18\x08 \x01(\x08\x42\x15\n\x13_grace_left_seconds\"e\n\tKeyReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12+\n\x07\x63reated\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x61\x63tive\x18\x04 \x01(\x08\"J\n\x0b\x43\x61\x63heReport\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04hits\x18\x03 \x01(\x04\x12\x0e\n\x06misses\x18\x04 \x01(\x04\x32\xef\x01\n\x05\x41\x64min\x12M\n\tGetReport\x12$.kmsplugin.admin.v1.GetReportRequest\x1a\x1a.kmsplugin.admin.v1.Report\x12I\n\x07Refresh\x12\".kmsplugin.admin.v1.RefreshRequest\x1a\x1a.kmsplugin.admin.v1.Report\x12L\n\x05Prove\x12 .kmsplugin.admin.v1.ProveRequest\x1a!.kmsplugin.admin.v1.ProveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kmsplugin/rpc/admin.proto\x12\x12kmsplugin.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetReportRequest\"\x10\n\x0eRefreshRequest\"\xae\x01\n\x0cProveRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x12\n\nciphertext\x18\x02 \x01(\x0c\x12\x46\n\x0b\x61nnotations\x18\x03 \x03(\x0b\x32\x31.kmsplugin.admin.v1.ProveRequest.AnnotationsEntry\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x0f\n\rProveResponse\"\xf3\x02\n\x06Report\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0f\n\x07healthz\x18\x02 \x01(\t\x12\x0e\n\x06key_id\x18\x03 \x01(\t\x12\x15\n\rkey_hierarchy\x18\x04 \x01(\x08\x12\x33\n\x08\x62\x61\x63kends\x18\x05 \x03(\x0b\x32!.kmsplugin.admin.v1.BackendReport\x12.\n\x05\x63\x61\x63he\x18\x06 \x01(\x0b\x32\x1f.kmsplugin.admin.v1.CacheReport\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x1a\n\x12rejected_pin_files\x18\x08 \x03(\t\x12\x0f\n\x07version\x18\t \x01(\t\x12\x16\n\x0ereload_problem\x18\n \x01(\t\x12\x17\n\x0fmissing_key_ids\x18\x0b \x03(\t\x12\x1a\n\x12key_active_seconds\x18\x0c \x01(\x01\x12\x16\n\x0esocket_problem\x18\r \x01(\t\x12\x19\n\x11log_lines_dropped\x18\x0e \x01(\x04\"\xf8\x01\n\rBackendReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06writes\x18\x02 \x01(\x08\x12\r\n\x05state\x18\x03 \x01(\t\x12\r\n\x05\x63\x61use\x18\x04 \x01(\t\x12\x1f\n\x12grace_left_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x36\n\x12\x63redential_expires\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x04keys\x18\x07 \x03(\x0b\x32\x1d.kmsplugin.admin.v1.KeyReport\x12\x0e\n\x06shared\x18\x08 \x01(\x08\x42\x15\n\x13_grace_left_seconds\"e\n\tKeyReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12+\n\x07\x63reated\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x61\x63tive\x18\x04 \x01(\x08\"J\n\x0b\x43\x61\x63heReport\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04hits\x18\x03 \x01(\x04\x12\x0e\n\x06misses\x18\x04 \x01(\x04\x32\xef\x01\n\x05\x41\x64min\x12M\n\tGetReport\x12$.kmsplugin.admin.v1.GetReportRequest\x1a\x1a.kmsplugin.admin.v1.Report\x12I\n\x07Refresh\x12\".kmsplugin.admin.v1.RefreshRequest\x1a\x1a.kmsplugin.admin.v1.Report\x12L\n\x05Prove\x12 .kmsplugin.admin.v1.ProveRequest\x1a!.kmsplugin.admin.v1.ProveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,13 +45,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROVERESPONSE']._serialized_start=297
   _globals['_PROVERESPONSE']._serialized_end=312
   _globals['_REPORT']._serialized_start=315
-  _globals['_REPORT']._serialized_end=635
-  _globals['_BACKENDREPORT']._serialized_start=638
-  _globals['_BACKENDREPORT']._serialized_end=886
-  _globals['_KEYREPORT']._serialized_start=888
-  _globals['_KEYREPORT']._serialized_end=989
-  _globals['_CACHEREPORT']._serialized_start=991
-  _globals['_CACHEREPORT']._serialized_end=1065
-  _globals['_ADMIN']._serialized_start=1068
-  _globals['_ADMIN']._serialized_end=1307
+  _globals['_REPORT']._serialized_end=686
+  _globals['_BACKENDREPORT']._serialized_start=689
+  _globals['_BACKENDREPORT']._serialized_end=937
+  _globals['_KEYREPORT']._serialized_start=939
+  _globals['_KEYREPORT']._serialized_end=1040
+  _globals['_CACHEREPORT']._serialized_start=1042
+  _globals['_CACHEREPORT']._serialized_end=1116
+  _globals['_ADMIN']._serialized_start=1119
+  _globals['_ADMIN']._serialized_end=1358
 # @@protoc_insertion_point(module_scope)

@@ -126,6 +126,8 @@ class Report(_message.Message):
     RELOAD_PROBLEM_FIELD_NUMBER: _builtins.int
     MISSING_KEY_IDS_FIELD_NUMBER: _builtins.int
     KEY_ACTIVE_SECONDS_FIELD_NUMBER: _builtins.int
+    SOCKET_PROBLEM_FIELD_NUMBER: _builtins.int
+    LOG_LINES_DROPPED_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"ok", "degraded" or "failed"."""
     healthz: _builtins.str
@@ -136,6 +138,9 @@ class Report(_message.Message):
     """Why the config that was last reloaded is not the one in use."""
     key_active_seconds: _builtins.float
     """How long this daemon has been writing with key_id."""
+    socket_problem: _builtins.str
+    """Why the socket's name no longer leads to this daemon."""
+    log_lines_dropped: _builtins.int
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendReport]: ...
     @_builtins.property
@@ -163,10 +168,12 @@ class Report(_message.Message):
         reload_problem: _builtins.str = ...,
         missing_key_ids: _abc.Iterable[_builtins.str] | None = ...,
         key_active_seconds: _builtins.float = ...,
+        socket_problem: _builtins.str = ...,
+        log_lines_dropped: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "missing_key_ids", b"missing_key_ids", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "log_lines_dropped", b"log_lines_dropped", "missing_key_ids", b"missing_key_ids", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "socket_problem", b"socket_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,12 +5,14 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
 
 from kmsplugin.core import errors
-from kmsplugin.core.envelope import WrappedDek
+from kmsplugin.core.calls import Deadline
+from kmsplugin.core.formats.envelope import WrappedDek
 from kmsplugin.core.report import Report
 from kmsplugin.core.service import KeyService
 from kmsplugin.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
@@ -29,6 +31,7 @@ _CODES = (
 )
 _LONGEST_CALL = 30.0
 _LONGEST_REFRESH = 6.0
+_TIME_TO_ANSWER = 0.5
 
 
 def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
@@ -38,17 +41,22 @@ def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
     return grpc.StatusCode.INTERNAL, errors.unexpected(error)
 
 
-async def _before_deadline(context: Context, work: Awaitable[T], longest: float = _LONGEST_CALL) -> T:
+async def _before_deadline(
+    context: Context, work: Callable[[Deadline], Awaitable[T]], longest: float = _LONGEST_CALL
+) -> T:
     """Gives up a little early, so that the caller hears the cause rather than its own timeout."""
     left = min(context.time_remaining() or longest, longest)
+    left -= min(_TIME_TO_ANSWER, left / 8)
     try:
-        async with asyncio.timeout(left - min(1.0, left / 4)):
-            return await work
+        async with asyncio.timeout(left):
+            return await work(Deadline.after(left))
     except TimeoutError:
         raise errors.Unavailable("the backend did not answer before the call's deadline") from None
 
 
 class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
+    """What the apiserver calls."""
+
     def __init__(self, service: KeyService, on_call: OnCall) -> None:
         self._service = service
         self._on_call = on_call
@@ -62,7 +70,7 @@ class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
     async def Encrypt(self, request: kms_pb2.EncryptRequest, context: Context) -> kms_pb2.EncryptResponse:
         started = time.perf_counter()
         try:
-            wrapped = await _before_deadline(context, self._service.encrypt(request.plaintext))
+            wrapped = await _before_deadline(context, partial(self._service.encrypt, request.plaintext))
         except (Exception, asyncio.CancelledError) as error:
             await self._fail("Encrypt", request.uid, self._service.status().key_id, started, error, context)
             raise
@@ -74,11 +82,11 @@ class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
     async def Decrypt(self, request: kms_pb2.DecryptRequest, context: Context) -> kms_pb2.DecryptResponse:
         started = time.perf_counter()
         key_id, ciphertext = request.key_id, request.ciphertext
-        dek = self._service.cached(key_id, ciphertext)
+        dek = self._service.cached(key_id, ciphertext, request.annotations)
         if dek is None:
             wrapped = WrappedDek(key_id, ciphertext, dict(request.annotations))
             try:
-                dek = await _before_deadline(context, self._service.decrypt(wrapped))
+                dek = await _before_deadline(context, partial(self._service.decrypt, wrapped))
             except (Exception, asyncio.CancelledError) as error:
                 await self._fail("Decrypt", request.uid, key_id, started, error, context)
                 raise
@@ -109,6 +117,8 @@ class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
+    """What the command line calls."""
+
     def __init__(
         self, service: KeyService, report: Callable[[], Report], refresh: Callable[[], Awaitable[None]]
     ) -> None:
@@ -121,13 +131,13 @@ class Admin(admin_pb2_grpc.AdminServicer):
 
     async def Refresh(self, request: admin_pb2.RefreshRequest, context: Context) -> admin_pb2.Report:
         with contextlib.suppress(errors.Unavailable):
-            await _before_deadline(context, self._refresh(), _LONGEST_REFRESH)
+            await _before_deadline(context, lambda _: self._refresh(), _LONGEST_REFRESH)
         return admin_pb2.Report(**asdict(self._report()))
 
     async def Prove(self, request: admin_pb2.ProveRequest, context: Context) -> admin_pb2.ProveResponse:
         wrapped = WrappedDek(request.key_id, request.ciphertext, dict(request.annotations))
         try:
-            await _before_deadline(context, self._service.prove(wrapped))
+            await _before_deadline(context, partial(self._service.prove, wrapped))
         except Exception as error:
             await context.abort(*_status(error))
         return admin_pb2.ProveResponse()

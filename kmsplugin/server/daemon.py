@@ -2,157 +2,137 @@
 
 import asyncio
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from kmsplugin import __version__
-from kmsplugin.config.schema import BackendConfig, Config
-from kmsplugin.core.backend import Backend
-from kmsplugin.core.errors import KmsError, Unavailable, unexpected
-from kmsplugin.core.keyset import KeySet
+from kmsplugin.config.schema import Config
+from kmsplugin.core.errors import KmsError
 from kmsplugin.core.policy import Hooks
 from kmsplugin.core.report import Report
-from kmsplugin.core.service import FIRST_ANSWER_PATIENCE, KeyService
-from kmsplugin.server import systemd
+from kmsplugin.core.service import KeyService
+from kmsplugin.core.switchboard import Switchboard
+from kmsplugin.server import logs, systemd
 from kmsplugin.server.listener import Listener
 from kmsplugin.server.logs import log
+from kmsplugin.server.reload import Pool, Reloader
 from kmsplugin.server.telemetry import Telemetry
 
 if TYPE_CHECKING:
     from kmsplugin.server.endpoint import Endpoint
 
-
-class Pool(Protocol):
-    def open(self, configs: Sequence[BackendConfig]) -> list[Backend]: ...
-    def keep_only(self, backends: Sequence[Backend]) -> None: ...
-    def rejected_pin_files(self) -> tuple[str, ...]: ...
+_UPKEEP_PERIOD = 0.5
+_CLOSING_PATIENCE = 3.0
 
 
 class Daemon:
+    """The process: its signals, its socket's upkeep, and what it tells systemd."""
+
     def __init__(self, config: Config, reread: Callable[[], Config], pool: Pool) -> None:
         self._started_with = config
-        self._reread = reread
         self._pool = pool
-        self._backends = pool.open(config.backend)
         self._telemetry = Telemetry(self._report)
-        self._changed = asyncio.Event()
-        hooks = Hooks(on_backend_call=self._telemetry.on_backend_call, on_change=self._changed.set)
-        self._service = KeyService(self._backends, config.policy, hooks)
-        self._reloading: asyncio.Task[None] | None = None
-        self._reload_problem = ""
-        self._restart_notice = ""
+        self._health_changed = asyncio.Event()
+        hooks = Hooks(on_backend_call=self._telemetry.on_backend_call, on_health_change=self._health_changed.set)
+        self._board = Switchboard(pool.open(config.backend), config.policy, hooks)
+        self._service = KeyService(self._board)
+        self._reloader = Reloader(self._board, pool, reread, self._take_settings)
+        self._restart_notice = self._socket_problem = ""
 
     async def run(self) -> None:
-        config = self._started_with
         loop, stop, hangup = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
         for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, hangup)):
             loop.add_signal_handler(number, event.set)
-        listener = Listener(config.address, config.socket_group)
-        with listener.claimed():
-            # gRPC is imported while the backends give their first answers.
-            kind, *_ = await asyncio.gather(
-                asyncio.to_thread(_import_endpoint), self._service.start(), self._telemetry.listen(config.metrics)
-            )
-            endpoint = kind(listener, self._service, self._report, self._refresh, self._telemetry.on_call)
-            await self._publish_health(endpoint)
-            await endpoint.start()
-            log.info(
-                f"serving on {config.address}",
-                extra={"event": "start", "socket": str(config.address), "version": __version__},
-            )
-            systemd.notify("READY=1")
-            chores = [
-                asyncio.create_task(chore)
-                for chore in (
-                    self._follow_health(endpoint),
-                    self._follow(hangup),
-                    systemd.feed_watchdog(endpoint.answers),
-                )
-            ]
-            await stop.wait()
-            systemd.notify("STOPPING=1")
-            for task in filter(None, (*chores, self._reloading)):
-                task.cancel()
-            await endpoint.stop()
-            self._service.stop()
+        # A SIGHUP that came while the daemon was starting has been waiting, and is delivered now.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+        try:
+            with Listener(self._started_with.address, self._started_with.socket_group) as listener:
+                await self._serve(listener, stop, hangup)
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+            self._pool.close(_CLOSING_PATIENCE)
         log.info("stopped", extra={"event": "stop"})
+
+    async def _serve(self, listener: Listener, stop: asyncio.Event, hangup: asyncio.Event) -> None:
+        config = self._started_with
+        # gRPC is imported while the backends give their first answers.
+        kind, *_ = await asyncio.gather(
+            asyncio.to_thread(_import_endpoint), self._board.start(), self._telemetry.listen(config.metrics)
+        )
+        endpoint = kind(listener, self._service, self._report, self._refresh, self._telemetry.on_call)
+        await self._publish_health(endpoint)
+        await endpoint.bind()
+        log.info(
+            f"serving on {config.address}",
+            extra={"event": "start", "socket": str(config.address), "version": __version__},
+        )
+        systemd.notify("READY=1")
+        chores = [
+            asyncio.create_task(self._follow_health(endpoint)),
+            asyncio.create_task(self._upkeep(listener, endpoint)),
+            asyncio.create_task(self._reloader.follow(hangup)),
+            asyncio.create_task(systemd.feed_watchdog(endpoint.answers)),
+        ]
+        await stop.wait()
+        systemd.notify("STOPPING=1")
+        for chore in chores:
+            chore.cancel()
+        listener.remove_socket()
+        await endpoint.stop()
 
     def _report(self) -> Report:
         report = self._service.report()
-        problems = filter(None, (self._reload_problem, self._restart_notice, self._telemetry.problem))
+        problems = (self._reloader.problem, self._restart_notice, self._socket_problem, self._telemetry.problem)
         return replace(
             report,
-            warnings=(*report.warnings, *problems),
+            warnings=(*report.warnings, *filter(None, (*problems, logs.output.problem))),
             rejected_pin_files=self._pool.rejected_pin_files(),
             version=__version__,
-            reload_problem=self._reload_problem,
+            reload_problem=self._reloader.problem,
+            socket_problem=self._socket_problem,
+            log_lines_dropped=logs.output.dropped,
         )
 
     async def _refresh(self) -> None:
-        if self._reloading is not None and not self._reload_problem:
-            # A command that follows `systemctl reload` must see what came of it.
-            await asyncio.wait([self._reloading], timeout=FIRST_ANSWER_PATIENCE + 0.5)
-        await self._service.refresh()
+        await self._reloader.settled()
+        await self._board.serving.refresh()
 
-    async def _follow_health(self, endpoint: "Endpoint") -> None:
-        while True:
-            await self._changed.wait()
-            await self._publish_health(endpoint)
-
-    async def _publish_health(self, endpoint: "Endpoint") -> None:
-        self._changed.clear()
-        report = self._service.report()
-        causes = "".join(f"; {backend.name}: {backend.cause}" for backend in report.backends if backend.cause)
-        systemd.notify(f"STATUS={report.state} {report.key_id}".rstrip() + causes.replace("\n", " "))
-        await endpoint.set_health(report.healthz == "ok")
-
-    async def _follow(self, hangup: asyncio.Event) -> None:
-        while True:
-            await hangup.wait()
-            hangup.clear()
-            if self._reloading is not None:
-                self._reloading.cancel()
-                await asyncio.wait([self._reloading])
-            self._reloading = asyncio.create_task(self._reload())
-
-    async def _reload(self) -> None:
-        self._reload_problem = ""
-        try:
-            config = self._reread()
-            backends = self._pool.open(config.backend)
-            await self._switch_when_ready(await self._service.prepare(backends, config.policy))
-        except Exception as error:
-            cause = str(error) if isinstance(error, KmsError) else unexpected(error)
-            self._reload_failed(f"the new config is refused, and the old one stays: {cause}")
-            self._pool.keep_only(self._backends)
-            return
-        self._backends, self._reload_problem = backends, ""
-        self._pool.keep_only(backends)
+    async def _take_settings(self, config: Config) -> None:
         await self._telemetry.listen(config.metrics)
         self._restart_notice = ""
         if (config.address, config.socket_group) != (self._started_with.address, self._started_with.socket_group):
             self._restart_notice = "socket and socket_group keep their old values until a restart"
             log.warning(self._restart_notice, extra={"event": "socket"})
-        log.info("the config is reloaded", extra={"event": "reload"})
 
-    async def _switch_when_ready(self, keys: KeySet) -> None:
-        """A reload must not trade a backend that works for one that does not, so it waits for the new one."""
-        try:
-            while True:
-                try:
-                    return self._service.switch(keys)
-                except Unavailable as cause:
-                    self._reload_failed(f"the old config stays until the new one works: {cause}")
-                await asyncio.sleep(0.2)
-        except BaseException:
-            keys.stop()
-            raise
+    async def _upkeep(self, listener: Listener, endpoint: "Endpoint") -> None:
+        while True:
+            await asyncio.sleep(_UPKEEP_PERIOD)
+            logs.catch_up()
+            if listener.bound():
+                self._socket_problem = ""
+                continue
+            try:
+                listener.claim()
+                await endpoint.bind()
+                log.warning(f"{listener.address} had been removed, and is bound again", extra={"event": "socket"})
+                self._socket_problem = ""
+            except KmsError as error:
+                if self._socket_problem != (problem := f"the socket is no longer this daemon's: {error}"):
+                    self._socket_problem = problem
+                    log.error(problem, extra={"event": "socket"})
 
-    def _reload_failed(self, problem: str) -> None:
-        if problem != self._reload_problem:
-            self._reload_problem = problem
-            log.error(problem, extra={"event": "reload_problem"})
+    async def _follow_health(self, endpoint: "Endpoint") -> None:
+        while True:
+            await self._health_changed.wait()
+            await self._publish_health(endpoint)
+
+    async def _publish_health(self, endpoint: "Endpoint") -> None:
+        self._health_changed.clear()
+        report = self._service.report()
+        causes = "".join(f"; {backend.name}: {backend.cause}" for backend in report.backends if backend.cause)
+        systemd.notify(f"STATUS={report.state} {report.key_id}".rstrip() + causes.replace("\n", " "))
+        await endpoint.set_health(report.healthz == "ok")
 
 
 def _import_endpoint() -> "type[Endpoint]":

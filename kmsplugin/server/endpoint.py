@@ -1,5 +1,6 @@
 """The gRPC server, with its health and reflection services."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
 import grpc
@@ -14,11 +15,14 @@ from kmsplugin.server.listener import Listener
 
 MAX_MESSAGE = 64 * 1024
 _DRAIN = 5.0
+_MOST_SERVERS = 8
 _KMS = "v2.KeyManagementService"
 _SERVICES = (_KMS, "kmsplugin.admin.v1.Admin", health.SERVICE_NAME, reflection.SERVICE_NAME)
 
 
 class Endpoint:
+    """Serves on the listener's socket. gRPC cannot add a socket to a server that runs, so each bind makes a server."""
+
     def __init__(
         self,
         listener: Listener,
@@ -28,21 +32,27 @@ class Endpoint:
         on_call: OnCall,
     ) -> None:
         self._listener = listener
+        self._kms, self._admin = Kms(service, on_call), Admin(service, report, refresh)
         self._health = health.aio.HealthServicer()
-        self._server = server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_MESSAGE)])
-        kms_pb2_grpc.add_KeyManagementServiceServicer_to_server(Kms(service, on_call), server)
-        admin_pb2_grpc.add_AdminServicer_to_server(Admin(service, report, refresh), server)
+        self._servers: list[grpc.aio.Server] = []
+
+    async def bind(self) -> None:
+        """Earlier servers go on: an apiserver whose mount has gone stale has only the connection that it holds."""
+        server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_MESSAGE)])
+        kms_pb2_grpc.add_KeyManagementServiceServicer_to_server(self._kms, server)
+        admin_pb2_grpc.add_AdminServicer_to_server(self._admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection(_SERVICES, server)
-
-    async def start(self) -> None:
-        self._listener.bind(self._server.add_insecure_port)
-        await self._server.start()
+        self._listener.bind(server.add_insecure_port)
+        await server.start()
+        self._servers.append(server)
+        if len(self._servers) > _MOST_SERVERS:
+            await self._servers.pop(1).stop(_DRAIN)
 
     async def stop(self) -> None:
-        """Lets the calls in flight finish. gRPC removes the socket."""
+        """Lets the calls in flight finish."""
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(_DRAIN)
+        await asyncio.gather(*(server.stop(_DRAIN) for server in self._servers))
 
     async def set_health(self, serving: bool) -> None:
         answers = health_pb2.HealthCheckResponse

@@ -1,6 +1,5 @@
 """One JSON object a line, on standard error."""
 
-import contextlib
 import functools
 import json
 import logging
@@ -12,8 +11,10 @@ from typing import Any
 from pythonjsonlogger.json import JsonFormatter
 
 from kmsplugin.core.errors import unexpected
+from kmsplugin.server.output import LogOutput
 
 log = logging.getLogger("kmsplugin")
+output = LogOutput(2)
 
 
 class _Formatter(JsonFormatter):
@@ -36,8 +37,14 @@ def log_call(level: str, message: str, fields: dict[str, object]) -> None:
     line = _FORMATTER.serialize_log_record(
         {"time": _stamp(time.time()), "level": level, "event": "call", "message": message, **fields}
     )
-    with contextlib.suppress(OSError):  # A closed log must not fail a call.
-        sys.stderr.write(line + "\n")
+    output.write(line + "\n")
+
+
+def catch_up() -> None:
+    """Writes what has been waiting for the log's reader, and then says how much was lost."""
+    output.flush()
+    if lines := output.take_unreported():
+        log.warning(f"{lines} log line(s) were dropped", extra={"event": "log_dropped", "lines": lines})
 
 
 def _stamp(seconds: float) -> str:
@@ -50,12 +57,10 @@ def _whole_second(second: int) -> str:
 
 
 def configure() -> None:
-    handler = logging.StreamHandler(sys.stderr)
+    handler = logging.StreamHandler(output)
     handler.setFormatter(_FORMATTER)
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     log.setLevel(logging.INFO)
-    # urllib3 repeats headers in its warnings.
-    logging.getLogger("urllib3").setLevel(logging.ERROR)
     logging.captureWarnings(True)
     logging.raiseExceptions = False
     sys.excepthook = lambda _, error, __: crashed(error)

@@ -114,6 +114,7 @@ def _state(report: Report) -> Iterator[Metric]:
     )
     yield _gauge("cache_entries", "DEKs in the cache.", [], {(): cache.entries})
     yield _gauge("cache_size", "The most DEKs that the cache holds.", [], {(): cache.size})
+    yield CounterMetricFamily("kmsplugin_log_lines_dropped", "Log lines that nothing took.", report.log_lines_dropped)
     yield CounterMetricFamily("kmsplugin_cache_hits", "Decrypts answered from the cache.", cache.hits)
     yield CounterMetricFamily("kmsplugin_cache_misses", "Decrypts that missed the cache.", cache.misses)
 

@@ -46,9 +46,8 @@ class ProbeServer(socketserver.ThreadingTCPServer):
             return 503, b"the daemon is stuck or stopping\n"
         if path == "/metrics":
             return 200, self._render(report)
-        if path == "/livez" or report.healthz == "ok":
-            return 200, b"ok\n"
-        return 503, f"{report.healthz}\n".encode()
+        cause = report.socket_problem or report.healthz
+        return (200, b"ok\n") if path == "/livez" or cause == "ok" else (503, f"{cause}\n".encode())
 
     async def _ask(self) -> Report:
         return self._report()

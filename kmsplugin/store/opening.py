@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from kmsplugin.core import keyid, recovery
-from kmsplugin.core.envelope import WrappedDek
 from kmsplugin.core.errors import BadCiphertext, Unavailable, UnknownKey
+from kmsplugin.core.formats import keyid, recovery
+from kmsplugin.core.formats.envelope import WrappedDek
 from kmsplugin.store import values
 from kmsplugin.store.values import IDENTITY, KMS_V2, Provider
 

@@ -10,13 +10,13 @@ import pytest
 from kmsplugin.backends import open_admin
 from kmsplugin.backends.pins import RejectedPins
 from kmsplugin.config.load import Source
-from kmsplugin.core import keyid
 from kmsplugin.core.errors import BadCiphertext, KmsError, UnknownKey
+from kmsplugin.core.formats import keyid
 from tests.harness.plugin import DEK, refusal
 from tests.harness.vault import TransitKey
 
-KINDS = ["local", "vault", "softhsm-aes", "softhsm-rsa", "tpm-rsa"]
-DERIVING = KINDS[:3]
+KINDS = ["local", "vault", "softhsm-aes", "nss-aes", "softhsm-rsa", "nss-rsa", "tpm-rsa"]
+DERIVING = KINDS[:4]
 
 
 @pytest.fixture

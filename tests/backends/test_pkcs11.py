@@ -1,14 +1,20 @@
 """Keys on real tokens, and tokens that misbehave."""
 
+import contextlib
 import os
+import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 
+from kmsplugin.address import SocketAddress
+from kmsplugin.client import Daemon
+from tests.harness import hsm
 from tests.harness.hsm import PIN, Remote, SoftHsm
 from tests.harness.plugin import DEK, healthz, refusal, save_secret
-from tests.harness.processes import wait_until
+from tests.harness.processes import library, run, wait_until
 
 
 def ready(plugin, backend, **settings):
@@ -180,3 +186,91 @@ def test_a_mistake_at_start_is_named_and_the_daemon_stays_up(plugin, softhsm):
     assert "no tokens are labelled absent" in healthz(plugin, softhsm.backend(token="absent"))
     assert "cannot load /absent.so" in healthz(plugin, softhsm.backend(module="/absent.so"))
     assert "cannot read PIN file" in healthz(plugin, softhsm.backend(pin_file="/absent"))
+
+
+@pytest.mark.parametrize("hierarchy", [False, True])
+def test_other_material_under_the_same_id_stays_visible_until_it_is_dealt_with(plugin, softhsm, hierarchy):
+    def put(label, material):
+        with contextlib.suppress(AssertionError):
+            softhsm.delete(label)
+        softhsm.import_aes(label, material, "--id", label.encode().hex())
+
+    def warnings():
+        return " ".join(plugin.json("status")["warnings"])
+
+    original, other = os.urandom(32), os.urandom(32)
+    put("kek", original)
+    wrapped = plugin.configure(softhsm.backend(fingerprint="id"), key_hierarchy=hierarchy).start().encrypt()
+    put("kek", other)
+    wait_until(lambda: "put the old key back" in warnings())
+    for _ in range(3):
+        plugin.hang_up()
+        assert "material was replaced" in warnings() and plugin.json("status")["state"] != "ok"
+    assert refusal(plugin.encrypt)[0] == "UNAVAILABLE"
+    put("kek", original)
+    plugin.wait_for_state("ok")
+    assert not warnings() and plugin.decrypt(wrapped) == DEK
+
+    # The same for a version that no longer writes. There a reload is the operator's word that it is dealt with.
+    plugin.run("key", "rotate")
+    plugin.process.signal(signal.SIGSTOP)
+    put("kek", other)
+    plugin.process.signal(signal.SIGCONT)
+    wait_until(lambda: "material was replaced" in warnings())
+    assert plugin.decrypt(wrapped) == DEK and plugin.wait_for_state("ok")
+    plugin.hang_up()
+    assert not warnings()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stopped_worker_does_not_outlive_the_daemon(plugin, softhsm, ending):
+    (worker,) = workers(ready(plugin, softhsm.backend(), refresh_interval="1h"))
+    os.kill(worker, signal.SIGSTOP)
+    os.kill(plugin.process.pid, ending)
+    wait_until(lambda: _read(Path(f"/proc/{worker}/stat"))[2:3] in ([], ["Z"]), "the worker to end with the daemon")
+
+
+def test_other_keys_on_the_token_cost_no_calls(plugin, softhsm, folder):
+    spy = {"PKCS11SPY": softhsm.module, "PKCS11SPY_OUTPUT": str(folder / "spy.log")}
+    backend = softhsm.backend(module=library("pkcs11-spy.so"), environment=softhsm.env | spy)
+    ready(plugin, backend, refresh_interval="1h")
+
+    def calls_of(action):
+        before = (folder / "spy.log").stat().st_size
+        action()
+        return len(re.findall(rb"^\d+: C_", (folder / "spy.log").read_bytes()[before:], re.M))
+
+    def refresh():
+        Daemon(SocketAddress(str(plugin.socket))).refresh()
+
+    alone = calls_of(refresh)
+    many = (
+        "import pkcs11, sys\n"
+        "session = pkcs11.lib(sys.argv[1]).get_token(token_label='k8s').open(rw=True, user_pin=sys.argv[2])\n"
+        "for n in range(300): session.generate_key(pkcs11.KeyType.AES, 256, label=f'other-{n}', store=True)"
+    )
+    run(sys.executable, "-c", many, softhsm.module, PIN, env=softhsm.env)
+    refresh()
+    assert 0 < calls_of(plugin.encrypt) <= 25 and calls_of(refresh) <= alone + 2
+
+
+def test_a_uri_names_the_same_key_as_token_and_key_do(plugin, softhsm):
+    softhsm.make_aes("the kek", "--private", "--sensitive", "--id", "0a0b")
+    key_id = plugin.configure(softhsm.backend(key="the kek")).start().status().key_id
+    softhsm.make_aes("the kek", "--private", "--sensitive", "--id", "0c")
+    path = "pkcs11:model=SoftHSM%20v2;token=k8s;id=%0A%0b;object=the%20kek;type=secret-key"
+    uri = f"{path}?module-path={softhsm.module}&pin-source=file:{softhsm.pin_file}"
+    backend = {"type": "pkcs11", "uri": uri, "environment": softhsm.env}
+    assert plugin.configure(backend).restart().status().key_id == key_id
+    assert plugin.json("key", "rotate")["daemon_key_id"].startswith("pkcs11:the%20kek:v2:")
+    assert "no tokens match model=Other;" in healthz(plugin, backend | {"uri": uri.replace("SoftHSM%20v2", "Other")})
+
+
+def test_a_modules_own_reason_is_kept(plugin, nss, shim):
+    assert "ArgumentsBad; does it need init_args?" in healthz(plugin, hsm.Token.backend(nss))
+    plugin.configure(shim.backend()).run("key", "init")
+    shim.stage("no-licence")
+    assert "0x80000001; the module said: the licence has run out" in healthz(plugin)
+    shim.stage("no-licence", on=False)
+    shim.stage("crash")
+    assert "crashed in list_keys (Aborted)" in healthz(plugin)

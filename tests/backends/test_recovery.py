@@ -5,6 +5,8 @@ import stat
 
 import pytest
 
+from kmsplugin.core.formats.envelope import WrappedDek
+from kmsplugin.core.formats.recovery import PublicKey
 from tests.harness.plugin import DEK, cli, refusal
 
 ANNOTATION = "recovery.kmsplugin.internal"
@@ -51,11 +53,11 @@ def test_it_opens_what_was_sealed_to_it_and_says_why_not_the_rest(plugin, folder
         answer = refusal(plugin.decrypt, target, **changes)
         assert answer[0] == code and cause in answer[1], answer
     assert "private key is online" in plugin.run("status").stdout
-    assert "private key is online" in plugin.run("doctor").stdout
+    assert "private key is online" in plugin.run("doctor", code=1).stdout
     plugin.reload(plugin.local, backend, other, cache={"size": 10})
     assert plugin.decrypt(later) == DEK
     plugin.reload(plugin.local)
-    assert refusal(plugin.decrypt, later)[0] == "NOT_FOUND" and not plugin.json("status")["warnings"]
+    assert refusal(plugin.decrypt, later)[0] == "NOT_FOUND" and "online" not in plugin.run("status").stdout
 
 
 def test_it_stands_in_for_a_backend_that_is_still_configured_but_gone(plugin, transit, relay, folder):
@@ -72,3 +74,12 @@ def test_it_stands_in_for_a_backend_that_is_still_configured_but_gone(plugin, tr
 def test_it_is_refused_in_first_place(plugin, folder):
     _, backend = recovery_key(folder / "key.pem")
     assert "only reads" in plugin.configure(backend, plugin.local).run("serve", code=2).stderr
+
+
+def test_another_annotation_cannot_put_its_dek_in_the_genuine_ones_place(new_plugin, folder):
+    public = cli("recovery-key", folder / "key.pem").stdout.strip()
+    genuine = new_plugin().configure(recovery_public_key=public).start("--init").encrypt()
+    forged = PublicKey.parse(public).annotate(WrappedDek(genuine.key_id, genuine.ciphertext), b"another DEK")
+    node = new_plugin()
+    node.configure(node.local, {"type": "recovery", "key_file": folder / "key.pem"}).start("--init")
+    assert [node.decrypt(each) for each in (forged, genuine, forged, genuine)] == [b"another DEK", DEK] * 2

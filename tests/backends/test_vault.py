@@ -1,15 +1,12 @@
 """Transit keys in a real Vault. The daemon runs under deploy/vault-policy.hcl."""
 
 import base64
-import json
 import ssl
 import threading
 import time
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import pytest
-import requests
 
 from tests.harness.pki import Authority
 from tests.harness.plugin import DEK, healthz, refusal
@@ -22,38 +19,6 @@ def plain_transit(transit):
     reply = transit.vault.write(f"{transit.mount}/encrypt/{transit.name}", plaintext=base64.b64encode(DEK).decode())
     data = reply["data"]
     return SimpleNamespace(ciphertext=data["ciphertext"].encode(), key_id=str(data["key_version"]), annotations={})
-
-
-@pytest.fixture
-def front(vault):
-    """A proxy before Vault, for what this Vault cannot stage: Enterprise, old versions and balancers."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-            server.seen.append(dict(self.headers))
-            if not (answer := server.intercept(self.path, body)):
-                headers = {"X-Vault-Token": self.headers["X-Vault-Token"]}
-                reply = session.request(self.command, vault.url + self.path, json=body, headers=headers)
-                answer = reply.status_code, reply.content
-            self.send_response(answer[0])
-            if answer[0] == 307:
-                self.send_header("Location", answer[1].decode())
-            self.end_headers()
-            self.wfile.write(answer[1])
-
-        do_POST = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    session = requests.Session()
-    session.trust_env = False
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.url, server.seen, server.intercept = f"http://127.0.0.1:{server.server_port}", [], lambda *_: None
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_a_rotation_made_in_vault_shows_in_status(plugin, transit):
@@ -147,6 +112,7 @@ def test_a_version_that_can_no_longer_derive_still_opens_with_one_call(plugin, t
     [
         ({"derived": True, "convergent_encryption": True}, "convergent"),
         ({"type": "rsa-2048"}, "of type rsa-2048"),
+        ({"type": "hmac", "key_size": 32}, "of type hmac"),
         ({"type": "chacha20-poly1305"}, "ok"),
     ],
 )

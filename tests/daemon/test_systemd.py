@@ -51,6 +51,7 @@ def test_the_watchdog_starves_when_the_socket_is_gone(plugin, manager):
     plugin.start("--init")
     heard_before(manager, "WATCHDOG=1")
     plugin.socket.unlink()
+    plugin.socket.mkdir()  # So that it cannot bind again.
     seen = len(plugin.logs("systemd"))
     plugin.process.wait_until(lambda: len(plugin.logs("systemd")) > seen, "the first missed feed")
     drain(manager)

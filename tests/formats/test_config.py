@@ -3,12 +3,15 @@
 import contextlib
 import re
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 
 from kmsplugin.config import load, schema
 from kmsplugin.config.load import Source, parse
+from kmsplugin.config.pkcs11uri import Pkcs11Uri
 from kmsplugin.core.errors import ConfigError, Unavailable
 from kmsplugin.files import read_secret
 from tests.formats.test_properties import edits
@@ -16,6 +19,7 @@ from tests.harness.processes import ROOT
 
 VAULT = '[[backend]]\ntype = "vault"\nkey = "k"\nauth = { method = "token", token_file = "token" }\n'
 HSM = '[[backend]]\ntype = "pkcs11"\nmodule = "/m.so"\ntoken = "t"\nkey = "k"\npin_file = "/pin"\n'
+URI = '[[backend]]\ntype = "pkcs11"\nmodule = "/m.so"\npin_file = "/pin"\nuri = "pkcs11:{}"\n'
 WHOLE = f'socket = "kms.sock"\noutage_grace = "1h30m"\n[cache]\nsize = 5\n{VAULT}{HSM}'
 SAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
@@ -78,6 +82,13 @@ def test_a_doubtful_secret_is_refused_before_it_can_spend_an_attempt(folder, con
         ),
         (HSM + 'pin = "s3cret"', "did you mean pin_file?"),
         (f'key_hierarchy = true\n{HSM}key_type = "rsa-2048"', "key_hierarchy: an RSA key cannot derive"),
+        (HSM + 'uri = "pkcs11:object=k"', "backend[0].token: `uri` says this already"),
+        (HSM.replace('token = "t"\n', ""), "backend[0].token is required"),
+        (URI.format("object=k?pin-value=s3cret"), "backend[0].uri: it holds the PIN"),
+        (URI.format("token=t"), "it needs object=LABEL"),
+        (URI.format("object=k;objekt=s3cret"), "'objekt' is not supported"),
+        (URI.format("object=k;id=%0"), "% only before two hex digits"),
+        (VAULT + "address = []", "backend[0].address: expected array of length >= 1"),
         (VAULT + VAULT, "backend[1]: repeats an earlier backend"),
         ("socket = \u201cs3cret\u201d", "line 1, column 10); use straight quotes"),
     ],
@@ -93,6 +104,12 @@ def test_any_edit_gives_a_usable_config_or_a_config_error(text):
     with contextlib.suppress(ConfigError):
         config = parse(text, Path("/config.toml"))
         assert config.policy.refresh_interval > 0 and config.address.name.startswith("/")
+
+
+@given(st.text(min_size=1, max_size=64), st.text(), st.binary(max_size=20))
+def test_a_uri_gives_back_whatever_was_escaped_into_it(label, token, object_id):
+    uri = Pkcs11Uri.parse(f"pkcs11:token={quote(token)};object={quote(label)};id={quote(object_id)}")
+    assert (uri.token, uri.label, uri.object_id) == ({"token": token}, label, object_id)
 
 
 def test_the_flag_comes_before_the_variable_before_the_default_file_before_the_defaults(folder, monkeypatch):

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from kmsplugin.backends.local import keyring
 from kmsplugin.backends.pkcs11 import mechanisms
 from kmsplugin.config.values import Duration
-from kmsplugin.core import envelope, keyid
 from kmsplugin.core.errors import BadCiphertext, Unavailable
-from kmsplugin.core.recovery import PublicKey
+from kmsplugin.core.formats import envelope, keyid
+from kmsplugin.core.formats.recovery import PublicKey
 from kmsplugin.store import layout
 from kmsplugin.store.opening import Opener
 from kmsplugin.store.resources import Resource

@@ -50,6 +50,18 @@ class SoftHsm(Token):
         run(tool("softhsm2-util"), *made, env=self.env)
 
 
+class Nss(Token):
+    label = "NSS Certificate DB"
+
+    def __init__(self, folder):
+        folder.mkdir()
+        super().__init__(folder, library("libsoftokn3.so"), {})
+        run(tool("certutil"), "-N", "-d", f"sql:{folder}", "-f", self.pin_file)
+
+    def backend(self, **settings):
+        return super().backend(**{"init_args": f"configdir='sql:{self.folder}'"} | settings)
+
+
 class Shim:
     """SoftHSM behind shim.c, which stages what only hardware does."""
 

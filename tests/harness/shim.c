@@ -4,6 +4,7 @@
  *   overwritten  writes its own IV over the caller's zeros      crash      aborts in C_DecryptInit
  *   appended     takes an empty IV, and appends a 16-byte one   no-ecb     forbids AES-ECB
  *   final-try    reports that one wrong PIN would lock the token
+ *   no-licence   fails to start with a vendor's code, and gives the reason on standard error
  */
 #include <dlfcn.h>
 #include <stdio.h>
@@ -18,7 +19,7 @@ typedef struct { U version; Call call[68]; } Table;
 typedef struct { U type; void *parameter; U length; } Mechanism;
 typedef struct { unsigned char *iv; U iv_length, iv_bits; void *aad; U aad_length, tag_bits; } Gcm;
 
-enum { GET_TOKEN_INFO = 6, LOGIN = 18, ENCRYPT_INIT = 29, ENCRYPT = 30, DECRYPT_INIT = 33 };
+enum { INITIALIZE = 0, GET_TOKEN_INFO = 6, LOGIN = 18, ENCRYPT_INIT = 29, ENCRYPT = 30, DECRYPT_INIT = 33 };
 enum { AES_ECB = 0x1081, AES_GCM = 0x1087, MECHANISM_INVALID = 0x70, PARAMETER_INVALID = 0x71 };
 enum { FLAGS_OFFSET = 96, USER_PIN_FINAL_TRY = 0x20000 };
 
@@ -33,6 +34,12 @@ static const char *file(const char *name) {
 }
 
 static int on(const char *name) { return access(file(name), F_OK) == 0; }
+
+static U initialize(void *arguments) {
+    if (!on("no-licence")) return real->call[INITIALIZE](arguments);
+    fprintf(stderr, "the licence has run out\n");
+    return 0x80000001;
+}
 
 static U get_token_info(U slot, char *info) {
     U result = real->call[GET_TOKEN_INFO](slot, info);
@@ -82,6 +89,7 @@ static U decrypt_init(U session, Mechanism *mechanism, U key) {
 U C_GetFunctionList(Table **table) {
     U result = ((Call)dlsym(dlopen(getenv("SHIM_MODULE"), RTLD_NOW), "C_GetFunctionList"))(&real);
     ours = *real;
+    ours.call[INITIALIZE] = (Call)initialize;
     ours.call[GET_TOKEN_INFO] = (Call)get_token_info;
     ours.call[LOGIN] = (Call)login;
     ours.call[ENCRYPT_INIT] = (Call)encrypt_init;

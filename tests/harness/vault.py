@@ -76,8 +76,8 @@ class TransitKey:
         self.grant()
         self.token_file = save_secret(vault.folder / f"token-{suffix}", self.token())
 
-    def grant(self, *, deny=()):
-        text = self._shipped("vault-policy.hcl")
+    def grant(self, *, deny=(), hierarchy=True):
+        text = self._shipped("vault-policy.hcl") + self._shipped("vault-hierarchy-policy.hcl") * hierarchy
         text += "".join(f'path "{self.mount}/{part}/{self.name}" {{ capabilities = ["deny"] }}\n' for part in deny)
         self.vault.write(f"sys/policies/acl/{self.policy}", policy=text)
 

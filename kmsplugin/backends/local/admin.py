@@ -14,6 +14,9 @@ from kmsplugin.core.keyadmin import Finding, find_id, find_version
 
 
 class LocalAdmin(LocalBackend):
+    """A keyring, for an operator's commands."""
+
+    cure = "restore the keyring, or let the daemon's user read it; on a new cluster, `kmsplugin key init`"
     copied_by_hand = True
 
     def init(self) -> Kek:
@@ -81,7 +84,7 @@ class LocalAdmin(LocalBackend):
             "To read with it again, add the archive as a local backend."
         )
 
-    def audit(self) -> Iterator[Finding]:
+    def audit(self, *, hierarchy: bool) -> Iterator[Finding]:
         listing = self.list_keys()
         for kek in listing.keys:
             if listing.active and kek.version > listing.active.version:

@@ -3,16 +3,19 @@
 from pathlib import Path
 
 from kmsplugin.backends.local import keyring
-from kmsplugin.core import aead
 from kmsplugin.core.backend import Kek, Listing
 from kmsplugin.core.errors import NoWritingKey, Unavailable, UnknownKey
+from kmsplugin.core.formats import aead
 from kmsplugin.files import read_text
 
 
 class LocalBackend:
+    """A keyring file as a backend."""
+
     name = "local"
     timeout = 3.0
     shared = False
+    foreign_reader = None
 
     def __init__(self, path: Path) -> None:
         self._path = path

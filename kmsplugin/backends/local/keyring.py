@@ -12,9 +12,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from kmsplugin.core import aead, keyid
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import Unavailable
+from kmsplugin.core.formats import aead, keyid
 
 _FORMAT = "kmsplugin-keyring-v1"
 

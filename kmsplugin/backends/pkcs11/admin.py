@@ -5,9 +5,9 @@ from typing import NoReturn
 
 from kmsplugin.backends.pkcs11.backend import Pkcs11Backend
 from kmsplugin.backends.pkcs11.wire import label_of
-from kmsplugin.core import keyid
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import KmsError
+from kmsplugin.core.formats import keyid
 from kmsplugin.core.keyadmin import Finding, find_version
 
 _GENERATE_TIMEOUT = 300.0  # A TPM can take minutes to find an RSA key.
@@ -19,6 +19,9 @@ _RISKS = {
 
 
 class Pkcs11Admin(Pkcs11Backend):
+    """A token's keys, for an operator's commands."""
+
+    cure = "mend that cause; docs/pkcs11.md has the set-up"
     copied_by_hand = False
 
     def init(self) -> Kek:
@@ -51,10 +54,10 @@ class Pkcs11Admin(Pkcs11Backend):
     def retire(self, kek: Kek) -> str:
         return (
             f"Nothing was changed. The key labelled {label_of(self._config.key, kek.version)} on token "
-            f"{self._config.token} may now go: back it up, then remove it with the vendor's tools."
+            f"{self._token_name} may now go: back it up, then remove it with the vendor's tools."
         )
 
-    def audit(self) -> Iterator[Finding]:
+    def audit(self, *, hierarchy: bool) -> Iterator[Finding]:
         for label, attribute in self._worker.call("risks"):
             yield Finding(
                 "warning",

@@ -6,21 +6,31 @@ import msgspec
 
 from kmsplugin.backends.pins import RejectedPins
 from kmsplugin.backends.pkcs11.supervisor import Supervisor
-from kmsplugin.backends.pkcs11.wire import TokenKey, label_of
+from kmsplugin.backends.pkcs11.wire import Settings, TokenKey, label_of
+from kmsplugin.config.pkcs11uri import Pkcs11Uri
 from kmsplugin.config.schema import Pkcs11Config
-from kmsplugin.core import keyid
 from kmsplugin.core.backend import Kek, Listing
 from kmsplugin.core.errors import NoWritingKey, Unavailable
+from kmsplugin.core.formats import keyid
 
 
 class Pkcs11Backend:
+    """The keys on one token that are labelled KEY, KEY-v2 and so on."""
+
+    foreign_reader = None
     shared = False  # Each node may have its own replica of the token.
 
     def __init__(self, config: Pkcs11Config, pins: RejectedPins) -> None:
         self.name = keyid.backend_name("pkcs11", config.key)
         self.timeout = config.timeout + 2
         self._config = config
-        self._worker = Supervisor(config, pins)
+        uri = Pkcs11Uri.parse(config.uri) if config.uri else None
+        token, first_id = (uri.token, uri.object_id) if uri else ({"token": config.token}, None)
+        settings = Settings(
+            str(config.module), config.init_args, token, config.key, first_id, config.gcm_iv, config.fingerprint
+        )
+        self._token_name = settings.token_name
+        self._worker = Supervisor(config, settings, pins)
         self._seen: set[tuple[int, str]] | None = None
 
     def list_keys(self) -> Listing:
@@ -55,7 +65,7 @@ class Pkcs11Backend:
         candidates = {key.fingerprint: key for key in found if key.version == version}
         if not candidates:
             mend = "check active_version" if found else "restore it, or on a new cluster run `kmsplugin key init`"
-            return NoWritingKey(f"no such key: {label} on token {self._config.token}; {mend}")
+            return NoWritingKey(f"no such key: {label} on token {self._token_name}; {mend}")
         if len(candidates) > 1:
             # All of them read. Picking one to write could pick the one that the operator is about to delete.
             return Unavailable(f"{len(candidates)} keys are labelled {label}; run `kmsplugin key rotate`")
@@ -65,7 +75,9 @@ class Pkcs11Backend:
     def _kek(self, key: TokenKey) -> Kek:
         created = None if key.created is None else datetime.fromtimestamp(key.created, UTC)
         kek_id = keyid.kek_id(self.name, key.version, key.fingerprint)
-        return Kek(kek_id, key.version, created, derivable=key.key_type == "aes")
+        aes = key.key_type == "aes"
+        shows_material = not aes or self._config.fingerprint == "ecb"
+        return Kek(kek_id, key.version, created, derivable=aes, id_shows_material=shows_material)
 
 
 def _handle(kek: Kek) -> tuple[int, str]:

@@ -6,16 +6,18 @@ The binding builds a key's class from its attributes at run time, so keys are ty
 import hashlib
 import hmac
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from pkcs11.mechanisms import MGF, GCMParams, Mechanism
 
-from kmsplugin.core.aead import NONCE_SIZE, NOT_AUTHENTIC, TAG_SIZE
 from kmsplugin.core.errors import BadCiphertext, BadPlaintext, Unavailable
+from kmsplugin.core.formats.aead import NONCE_SIZE, NOT_AUTHENTIC, TAG_SIZE
 
 GCM, OAEP_SHA1, OAEP_SHA256 = 1, 2, 3
+GcmEncrypt = Callable[[Any, bytes, bytes, bytes], tuple[bytes, bytes]]
 
 _LONG_IV = 16
 _OAEP: dict[int, tuple[hashes.HashAlgorithm, Mechanism, MGF]] = {
@@ -36,13 +38,19 @@ def aes_derive(key: Any) -> bytes:
     return bytes(key.decrypt(_DERIVE_BLOCKS, mechanism=Mechanism.AES_ECB))
 
 
-def gcm_wrap(key: Any, plaintext: bytes, aad: bytes, convention: str) -> bytes:
-    # A bytearray, since the token may write into it.
-    iv = bytearray({"caller": secrets.token_bytes(NONCE_SIZE), "overwritten": bytes(NONCE_SIZE)}.get(convention, b""))
-    sealed = bytes(key.encrypt(plaintext, mechanism=Mechanism.AES_GCM, mechanism_param=_gcm(iv, aad)))
+def gcm_encrypt(key: Any, iv: bytes, plaintext: bytes, aad: bytes) -> tuple[bytes, bytes]:
+    """Gives the output, and the IV as the token has left it."""
+    writable = bytearray(iv)
+    sealed = key.encrypt(plaintext, mechanism=Mechanism.AES_GCM, mechanism_param=_gcm(writable, aad))
+    return bytes(sealed), bytes(writable)
+
+
+def gcm_wrap(key: Any, plaintext: bytes, aad: bytes, convention: str, encrypt: GcmEncrypt) -> bytes:
+    iv = {"caller": secrets.token_bytes(NONCE_SIZE), "overwritten": bytes(NONCE_SIZE)}.get(convention, b"")
+    sealed, iv = encrypt(key, iv, plaintext, aad)
     length = len(plaintext) + TAG_SIZE
     if convention == "appended":
-        sealed, iv = sealed[:length], bytearray(sealed[length:])
+        sealed, iv = sealed[:length], sealed[length:]
     # A token that does not follow the convention has used a zero IV. Such a result must never be stored.
     if len(sealed) != length or len(iv) != (_LONG_IV if convention == "appended" else NONCE_SIZE) or not any(iv):
         raise Unavailable(f'the token does not handle the IV as gcm_iv = "{convention}" says; mend that setting')
@@ -55,7 +63,7 @@ def gcm_unwrap(key: Any, wrapped: bytes, aad: bytes) -> bytes:
     iv, sealed = wrapped[2 : 2 + wrapped[1]], wrapped[2 + wrapped[1] :]
     if len(sealed) <= TAG_SIZE:
         raise BadCiphertext(NOT_AUTHENTIC)
-    return bytes(key.decrypt(sealed, mechanism=Mechanism.AES_GCM, mechanism_param=_gcm(bytearray(iv), aad)))
+    return bytes(key.decrypt(sealed, mechanism=Mechanism.AES_GCM, mechanism_param=_gcm(iv, aad)))
 
 
 def oaep_wrap(public: rsa.RSAPublicKey, plaintext: bytes, aad: bytes, scheme: int) -> bytes:

@@ -29,10 +29,17 @@ class _Worker:
         self._hung = False
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            # Executed, never forked: gRPC's threads do not survive a fork. Its output is dropped, since a
-            # module's text would break the JSON log, and may hold the PIN.
+            # Executed, never forked: gRPC's threads do not survive a fork. Its output is not ours,
+            # since a module's text would break the JSON log, and may hold the PIN.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "kmsplugin.backends.pkcs11.worker", str(theirs.fileno())],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "kmsplugin.backends.pkcs11.worker",
+                    str(theirs.fileno()),
+                    str(os.getpid()),
+                ],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -50,10 +57,16 @@ class _Worker:
                 raise _Hung(f"the token gave no answer in {timeout:g}s")
             answer = msgspec.msgpack.decode(self._pipe.recv_bytes(1 << 22), type=Answer)
         except (OSError, EOFError, msgspec.DecodeError):
-            raise DeviceFault("the PKCS#11 module crashed") from None
+            raise DeviceFault(f"the PKCS#11 module crashed in {method}{self._ending()}") from None
         if answer.error is not None:
             raise ERRORS.get(answer.error, Unavailable)(answer.message)
         return answer.result
+
+    def _ending(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            code = self._process.wait(0.5)
+            return f" ({signal.strsignal(-code)})" if code < 0 else f" (exit code {code})"
+        return ""
 
     def end(self) -> None:
         self._pipe.close()
@@ -67,8 +80,11 @@ class _Worker:
 
 
 class Supervisor:
-    def __init__(self, config: Pkcs11Config, pins: RejectedPins) -> None:
+    """Owns the worker. Its callers take turns, since a module is given one call at a time."""
+
+    def __init__(self, config: Pkcs11Config, settings: Settings, pins: RejectedPins) -> None:
         self._config = config
+        self._settings = settings
         self._pins = pins
         self._lock = threading.Lock()
         self._worker: _Worker | None = None
@@ -104,9 +120,8 @@ class Supervisor:
     def _start(self) -> _Worker:
         if self._closed:
             raise Unavailable("this backend is no longer configured")
-        config = self._config
-        settings = Settings(str(config.module), config.token, config.key, config.gcm_iv, config.fingerprint)
-        with self._pins.attempt(config.pin_file, config.token) as pin:
+        config, settings = self._config, self._settings
+        with self._pins.attempt(config.pin_file, settings.token_name) as pin:
             try:
                 worker = _Worker(config.environment)
             except (OSError, ValueError) as error:

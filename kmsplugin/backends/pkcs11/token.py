@@ -1,7 +1,6 @@
 """One logged-in session with a token. It runs in the worker, one call at a time."""
 
 import contextlib
-import re
 import secrets
 import time
 from dataclasses import dataclass
@@ -14,11 +13,12 @@ from pkcs11.constants import DEFAULT, Attribute, MechanismFlag, ObjectClass, Tok
 from pkcs11.mechanisms import KeyType
 
 from kmsplugin.backends.pins import PinRejected
-from kmsplugin.backends.pkcs11 import mechanisms
+from kmsplugin.backends.pkcs11 import direct, mechanisms
+from kmsplugin.backends.pkcs11.search import KeyFinder, attribute_of, find_token
 from kmsplugin.backends.pkcs11.wire import DeviceFault, Settings, TokenKey, label_of
-from kmsplugin.core import keyid
-from kmsplugin.core.aead import NOT_AUTHENTIC
-from kmsplugin.core.errors import BadCiphertext, Denied, Unavailable, UnknownKey
+from kmsplugin.core.errors import BadCiphertext, Denied, Unavailable, UnknownKey, printable
+from kmsplugin.core.formats import keyid
+from kmsplugin.core.formats.aead import NOT_AUTHENTIC
 
 # A key has no creation time that every token keeps, so keys made here carry one in CKA_ID.
 _ID_MARK = b"kms1"
@@ -35,19 +35,23 @@ class _Key:
 
 
 class Token:
+    """Its public methods are the calls that the daemon can make of the worker."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._labels = re.compile(re.escape(settings.key) + r"(?:-v([2-9]|[1-9][0-9]{1,8}))?")
         self._keys: dict[tuple[int, str], _Key] = {}
         self._schemes: dict[str, int] = {}
         try:
-            self._library = pkcs11.lib(settings.module)
-        except (exceptions.PKCS11Error, RuntimeError) as error:
-            raise Unavailable(f"cannot load {settings.module}: {str(error) or type(error).__name__}") from None
-        tokens = list(self._library.get_tokens(token_label=settings.token))
-        if len(tokens) != 1:
-            raise Unavailable(f"{len(tokens) or 'no'} tokens are labelled {settings.token}; is the HSM connected?")
-        self._token: Any = tokens[0]
+            if settings.init_args is None:
+                self._module, self._gcm_encrypt = pkcs11.lib(settings.module), mechanisms.gcm_encrypt
+            else:
+                module = direct.ModuleWithArguments(settings.module, settings.init_args)
+                self._module, self._gcm_encrypt = module, module.gcm_encrypt
+            self._token = find_token(self._module, settings)
+        except (exceptions.PKCS11Error, RuntimeError, OSError) as error:
+            hint = "; does it need init_args?" if isinstance(error, exceptions.ArgumentsBad) else ""
+            raise Unavailable(f"cannot load {settings.module}: {cause_of(error)}{hint}") from None
+        self._finder = KeyFinder(settings)
 
     def log_in(self, pin: str) -> None:
         if self._token.flags & TokenFlag.USER_PIN_LOCKED:
@@ -67,7 +71,7 @@ class Token:
 
     def list_keys(self) -> list[TokenKey]:
         self._keys = {}
-        return [self._describe(handle, label, version) for handle, label, version in self._search()]
+        return [self._describe(handle, label, version) for handle, label, version in self._finder.every(self._session)]
 
     def wrap(self, version: int, fingerprint: str, plaintext: bytes, aad: bytes) -> bytes:
         self._keys = {}  # A handle may outlive its key, or come to mean another one.
@@ -113,16 +117,18 @@ class Token:
                 self._session.generate_keypair(
                     KeyType.RSA, bits, public_template=public, private_template=private, **common
                 )
-        except _FORBIDDEN:
-            raise Unavailable(f"the token cannot make a key of type {key_type}; set key_type") from None
+        except _FORBIDDEN as error:
+            raise Unavailable(
+                f"the token cannot make a key of type {key_type} ({cause_of(error)}); set key_type"
+            ) from None
 
     def risks(self) -> list[tuple[str, str]]:
         """Each label with each of its attributes that is set the unsafe way."""
         return [
             (label, attribute.name)
-            for handle, label, _ in self._search()
+            for handle, label, _ in self._finder.every(self._session)
             for attribute, safe in _GUARDED.items()
-            if _attribute(handle, attribute, safe) != safe
+            if attribute_of(handle, attribute, safe) != safe
         ]
 
     def close(self) -> None:
@@ -130,23 +136,14 @@ class Token:
         with contextlib.suppress(exceptions.PKCS11Error, AttributeError):
             self._session.close()
             self._anchor.close()
-        self._library.finalize()
-
-    def _search(self) -> list[tuple[Any, str, int]]:
-        found = []
-        for kind in (ObjectClass.SECRET_KEY, ObjectClass.PRIVATE_KEY):
-            # A search must be run to its end, or the session stays busy.
-            for handle in list(self._session.get_objects({Attribute.CLASS: kind})):
-                if match := self._labels.fullmatch(_attribute(handle, Attribute.LABEL, "")):
-                    found.append((handle, match[0], int(match[1] or 1)))
-        return found
+        self._module.finalize()
 
     def _describe(self, handle: Any, label: str, version: int) -> TokenKey:
         if handle.key_type not in (KeyType.AES, KeyType.RSA):
             return TokenKey(label, version, unusable="is neither an AES nor an RSA key")
         if not hasattr(handle, "decrypt"):
             return TokenKey(label, version, unusable="may not decrypt (CKA_DECRYPT)")
-        object_id, public = _attribute(handle, Attribute.ID, b""), None
+        object_id, public = attribute_of(handle, Attribute.ID, b""), None
         if handle.key_type == KeyType.RSA:
             public = self._public_half(handle, label)
             key_type, material = (
@@ -170,7 +167,7 @@ class Token:
 
     def _public_half(self, handle: Any, label: str) -> rsa.RSAPublicKey:
         # The private object is asked first: a public one can be replaced without the PIN.
-        modulus, exponent = (_attribute(handle, a, b"") for a in (Attribute.MODULUS, Attribute.PUBLIC_EXPONENT))
+        modulus, exponent = (attribute_of(handle, a, b"") for a in (Attribute.MODULUS, Attribute.PUBLIC_EXPONENT))
         if not (modulus and exponent):
             query = {Attribute.CLASS: ObjectClass.PUBLIC_KEY, Attribute.LABEL: label}
             for public in list(self._session.get_objects(query)):
@@ -182,9 +179,8 @@ class Token:
 
     def _key(self, version: int, fingerprint: str) -> _Key:
         if (version, fingerprint) not in self._keys:
-            for handle, label, found in self._search():
-                if found == version:
-                    self._describe(handle, label, version)
+            for found in self._finder.of_version(self._session, version):
+                self._describe(*found)
         if (version, fingerprint) not in self._keys:
             raise UnknownKey(f"the token no longer has this {label_of(self._settings.key, version)}")
         return self._keys[version, fingerprint]
@@ -197,11 +193,9 @@ class Token:
         if not hasattr(key.handle, "encrypt"):
             raise Unavailable(f"{label_of(self._settings.key, version)} may not encrypt (CKA_ENCRYPT)")
         try:
-            return mechanisms.gcm_wrap(key.handle, plaintext, aad, self._settings.gcm_iv)
+            return mechanisms.gcm_wrap(key.handle, plaintext, aad, self._settings.gcm_iv, self._gcm_encrypt)
         except (*_FORBIDDEN, exceptions.ArgumentsBad) as error:
-            raise Unavailable(
-                f"the token refuses AES-GCM ({type(error).__name__}); set gcm_iv, or use an RSA key"
-            ) from None
+            raise Unavailable(f"the token refuses AES-GCM ({cause_of(error)}); set gcm_iv, or use an RSA key") from None
 
     def _unwrap(self, version: int, fingerprint: str, wrapped: bytes, aad: bytes) -> bytes:
         key = self._key(version, fingerprint)
@@ -211,15 +205,17 @@ class Token:
 
     def _find_scheme(self, version: int, fingerprint: str, public: rsa.RSAPublicKey) -> int:
         """Nodes need not agree on the OAEP hash, since each ciphertext names its own."""
+        causes = []
         for scheme in (mechanisms.OAEP_SHA256, mechanisms.OAEP_SHA1):
             try:
                 self._unwrap(version, fingerprint, mechanisms.oaep_wrap(public, _PROBE, _PROBE, scheme), _PROBE)
-            except (exceptions.PKCS11Error, BadCiphertext):
+            except (exceptions.PKCS11Error, BadCiphertext) as error:
+                causes.append(cause_of(error))
                 self._reopen()
             else:
                 self._schemes[fingerprint] = scheme
                 return scheme
-        raise DeviceFault("the token decrypts RSA-OAEP with neither SHA-256 nor SHA-1")
+        raise DeviceFault(f"the token decrypts RSA-OAEP with neither SHA-256 ({causes[0]}) nor SHA-1 ({causes[1]})")
 
     def _check(self, version: int, fingerprint: str) -> None:
         key = self._key(version, fingerprint)
@@ -233,8 +229,7 @@ class Token:
         self._session = self._token.open(rw=self._writable)
 
 
-def _attribute(handle: Any, attribute: Attribute, default: Any) -> Any:
-    try:
-        return handle[attribute]
-    except (exceptions.AttributeTypeInvalid, exceptions.AttributeSensitive, UnicodeDecodeError):
-        return default
+def cause_of(error: Exception) -> str:
+    """The binding gives most of a module's codes a class with no text, and the rest a text with no class."""
+    kind = "" if type(error) in (exceptions.PKCS11Error, OSError) else type(error).__name__
+    return printable(": ".join(filter(None, (kind, str(error)[:300]))))

@@ -31,10 +31,16 @@ class Answer(msgspec.Struct):
 
 class Settings(msgspec.Struct):
     module: str
-    token: str
+    init_args: str | None
+    token: dict[str, str]  # The attributes of a PKCS#11 URI that pick the token.
     key: str
+    first_id: bytes | None  # The CKA_ID that version 1 must have.
     gcm_iv: str
     fingerprint: str
+
+    @property
+    def token_name(self) -> str:
+        return self.token["token"] if list(self.token) == ["token"] else ";".join(map("=".join, self.token.items()))
 
 
 class TokenKey(msgspec.Struct):

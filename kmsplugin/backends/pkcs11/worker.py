@@ -10,15 +10,16 @@ import sys
 import threading
 import time
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import msgspec
 from pkcs11.exceptions import PKCS11Error
 
-from kmsplugin.backends.pkcs11.token import Token
+from kmsplugin.backends.pkcs11.token import Token, cause_of
 from kmsplugin.backends.pkcs11.wire import Answer, Call, DeviceFault, Settings
-from kmsplugin.core.errors import KmsError, unexpected
-from kmsplugin.process import forbid_core_dumps
+from kmsplugin.core.errors import KmsError, printable, unexpected
+from kmsplugin.process import forbid_core_dumps, signal_when_parent_ends
 
 
 def _end_with(parent: int) -> None:
@@ -26,6 +27,20 @@ def _end_with(parent: int) -> None:
         time.sleep(0.5)
     time.sleep(1)  # The main thread gets to close its sessions first, unless it is stuck in the module.
     os._exit(0)
+
+
+def _open(settings: Settings) -> Token:
+    """A module often says why it cannot start only on standard error. It has not had the PIN yet, so that is safe."""
+    with os.fdopen(os.memfd_create("module"), "rb", 0) as said, Path(os.devnull).open("wb") as nowhere:
+        os.dup2(said.fileno(), 2)
+        try:
+            return Token(settings)
+        except KmsError as error:
+            said.seek(0)
+            words = printable(" ".join(said.read(400).decode(errors="replace").split()))
+            raise type(error)(f"{error}; the module said: {words}" if words else str(error)) from None
+        finally:
+            os.dup2(nowhere.fileno(), 2)
 
 
 def _serve(pipe: "Connection[Any, Any]") -> None:
@@ -38,13 +53,15 @@ def _serve(pipe: "Connection[Any, Any]") -> None:
             return token.close() if token else None
         try:
             if token is None:
-                token, answer = Token(msgspec.convert(call.arguments[0], Settings)), Answer()
+                token, answer = _open(msgspec.convert(call.arguments[0], Settings)), Answer()
             else:
                 answer = Answer(getattr(token, call.method)(*call.arguments))
         except KmsError as error:
             answer = Answer(error=type(error).__name__, message=str(error))
         except PKCS11Error as error:
-            answer = Answer(error=DeviceFault.__name__, message=f"the token failed with {type(error).__name__}")
+            answer = Answer(
+                error=DeviceFault.__name__, message=f"the token failed in {call.method} with {cause_of(error)}"
+            )
         except Exception as error:
             answer = Answer(error=DeviceFault.__name__, message=unexpected(error))
         pipe.send_bytes(msgspec.msgpack.encode(answer))
@@ -52,7 +69,10 @@ def _serve(pipe: "Connection[Any, Any]") -> None:
 
 def main() -> None:
     forbid_core_dumps()
-    threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+    # A stopped process notices nothing, so the kernel wakes it. It is not killed outright: it has sessions to close,
+    # and the signal also comes when just the thread that started it ends.
+    signal_when_parent_ends(signal.SIGCONT)
+    threading.Thread(target=_end_with, args=(int(sys.argv[2]),), daemon=True).start()
     try:
         _serve(Connection(int(sys.argv[1])))
     finally:

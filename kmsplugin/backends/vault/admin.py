@@ -1,12 +1,13 @@
 """Makes, rotates, retires and audits a transit key, as far as the token allows."""
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
 
 from kmsplugin.backends.vault.backend import VaultBackend
-from kmsplugin.backends.vault.connection import Reply
+from kmsplugin.backends.vault.connection import Request
 from kmsplugin.config.schema import JwtAuth
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import Denied, KmsError
@@ -16,24 +17,28 @@ _NO_STAGING = "Vault needs no staging: every node sees a new version as soon as 
 _LOOPBACK = re.compile(r"localhost|127(\.[0-9]+){3}|::1")
 # Service names, and the default Service ranges of kubeadm (10.96/12) and of k3s and RKE2 (10.43/16).
 _IN_CLUSTER = re.compile(r".*\.svc(\..*)?|.*\.cluster\.local\.?|10\.(9[6-9]|10[0-9]|11[01]|43)\.[0-9]+\.[0-9]+")
+_STANDBY_PATIENCE = 10.0
 _NEW_KEY = "this cannot be turned off: make a new key, put it first and run `kmsplugin reencrypt`"
 
 
 class VaultAdmin(VaultBackend):
+    """A transit key, for an operator's commands."""
+
+    cure = "mend that cause; docs/vault.md has the set-up, and deploy/vault-policy.hcl the rights"
     copied_by_hand = False
 
     def init(self) -> Kek:
         if self._read_key() is not None:
             raise KmsError(f"{self._path('keys')} exists; `kmsplugin key rotate` adds a version")
-        self._require(self._transit("create_key", key_type="aes256-gcm96"), "")
-        return self.list_keys().require_active()
+        self._change("", {"type": "aes256-gcm96"})
+        return self._newer_than(0)
 
     def rotate(self, *, stage: bool) -> Kek:
         if stage:
             raise KmsError(_NO_STAGING)
-        self.list_keys().require_active()
-        self._require(self._transit("rotate_key", repeatable=False), "/rotate")
-        return self.list_keys().require_active()
+        before = self.list_keys().require_active()
+        self._change("/rotate", {}, repeatable=False)
+        return self._newer_than(before.version)
 
     def activate(self, version: int | None) -> NoReturn:
         raise KmsError(f"{_NO_STAGING}, and the newest writes")
@@ -48,43 +53,31 @@ class VaultAdmin(VaultBackend):
         data = self._read_key()
         if data is None or kek.id not in {listed.id for listed in self._keks(data)}:
             raise KmsError(f"Vault no longer has {kek.id}")
-        floor, before = kek.version + 1, data.get("min_decryption_version", 1)
+        floor, before = kek.version + 1, data.min_decryption_version
         settings = {"min_decryption_version": floor}
-        if 0 < data["min_encryption_version"] < floor:
+        if 0 < data.min_encryption_version < floor:
             settings["min_encryption_version"] = floor  # Vault refuses it lower than the other.
         path = f"{self._path('keys')}/config"
-        self._require(self._login.send(lambda adapter: adapter.post(f"/v1/{quote(path)}", json=settings)), "/config")
+        self._change("/config", settings)
         return (
             f"Raised min_decryption_version to {floor}. To undo it: vault write {path} min_decryption_version={before}"
         )
 
-    def audit(self) -> Iterator[Finding]:
-        yield from self._audit_address()
-        data = self._read_key() or {}
+    def audit(self, *, hierarchy: bool) -> Iterator[Finding]:
+        for address in self._connection.addresses:
+            yield from _audit_address(address)
+        yield from self._audit_login()
+        data = self._read_key()
         for setting, mend in (
             ("exportable", _NEW_KEY),
             ("allow_plaintext_backup", _NEW_KEY),
             ("deletion_allowed", f"vault write {self._path('keys')}/config deletion_allowed=false"),
         ):
-            if data.get(setting):
+            if getattr(data, setting, False):
                 yield Finding("warning", "key settings", f"{self._path('keys')} has {setting} set", mend)
-        yield from self._audit_rights()
+        yield from self._audit_rights(hierarchy)
 
-    def _audit_address(self) -> Iterator[Finding]:
-        address = urlsplit(self._connection.address)
-        host = address.hostname or ""
-        if address.scheme == "http":
-            mend = "use https://, unless this is a Vault Proxy on this node" if _LOOPBACK.fullmatch(host) else ""
-            yield Finding(
-                "warning", "address", "plain HTTP shows DEKs and the token to the network", mend or "use https://"
-            )
-        if _IN_CLUSTER.fullmatch(host):
-            yield Finding(
-                "warning",
-                "address",
-                f"{host} looks like a Service inside the cluster, which cannot start without this daemon",
-                "use a Vault that runs outside this cluster",
-            )
+    def _audit_login(self) -> Iterator[Finding]:
         auth = self._config.auth
         if isinstance(auth, JwtAuth) and "serviceaccount" in str(auth.jwt_file):
             yield Finding(
@@ -94,7 +87,7 @@ class VaultAdmin(VaultBackend):
                 "use AppRole, a certificate or a JWT from another issuer",
             )
 
-    def _audit_rights(self) -> Iterator[Finding]:
+    def _audit_rights(self, hierarchy: bool) -> Iterator[Finding]:
         risks = {
             self._path("encrypt"): ("create keys", {"create"}),
             self._path("keys"): ("create or delete keys", {"create", "update", "delete"}),
@@ -102,17 +95,55 @@ class VaultAdmin(VaultBackend):
             f"{self._path('keys')}/trim": ("destroy old versions", {"update"}),
         }
         mend = "give the daemon deploy/vault-policy.hcl alone, and pass --token-file to `key` commands"
-        reply = self._login.send(lambda adapter: adapter.post("/v1/sys/capabilities-self", json={"paths": [*risks]}))
-        if not reply.ok:
+        rights = self._rights_to([*risks, self._path("hmac")])
+        if rights is None:
             yield Finding("warning", "token", "the token may not list its own rights, so they are unchecked", mend)
             return
-        rights = reply.body.get("data") or reply.body
-        found = [f"{what} ({path})" for path, (what, risky) in risks.items() if {*rights[path]} & {*risky, "root"}]
+        found = [
+            f"{what} ({path})"
+            for (path, (what, risky)), has in zip(risks.items(), rights, strict=False)
+            if has & {*risky, "root"}
+        ]
         if found:
             yield Finding("warning", "token", f"the daemon's token may {', '.join(found)}", mend)
+        if not hierarchy and "update" in rights[-1]:
+            message = f"the token may use {self._path('hmac')}, which only the key hierarchy needs"
+            yield Finding(
+                "warning", "token", message, "write deploy/vault-policy.hcl again, which leaves that right out"
+            )
 
-    def _require(self, reply: Reply, suffix: str) -> None:
-        try:
-            self._data(reply, "keys", suffix=suffix)
-        except Denied as error:
-            raise Denied(f"{error}, or pass an operator's token with --token-file") from None
+    def _change(self, suffix: str, body: Mapping[str, object], *, repeatable: bool = True) -> None:
+        path = self._path("keys") + suffix
+        if not (reply := self._login.send(Request(path, body, repeatable))).ok:
+            error = reply.failure(f"update {path}")
+            raise (
+                Denied(f"{error}, or pass an operator's token with --token-file")
+                if isinstance(error, Denied)
+                else error
+            )
+
+    def _newer_than(self, version: int) -> Kek:
+        """A standby may not list what the leader has just made."""
+        deadline = time.monotonic() + _STANDBY_PATIENCE
+        while (kek := self.list_keys().active) is None or kek.version <= version:
+            if time.monotonic() > deadline:
+                raise KmsError("Vault made the key, but does not list it yet; see `kmsplugin key list`")
+            time.sleep(0.2)
+        return kek
+
+
+def _audit_address(text: str) -> Iterator[Finding]:
+    address = urlsplit(text)
+    host = address.hostname or ""
+    if address.scheme == "http":
+        mend = "use https://, unless this is a Vault Proxy on this node" if _LOOPBACK.fullmatch(host) else ""
+        yield Finding(
+            "warning", "address", "plain HTTP shows DEKs and the token to the network", mend or "use https://"
+        )
+    if _IN_CLUSTER.fullmatch(host):
+        yield Finding(
+            "warning",
+            "address",
+            f"{host} looks like a Service inside the cluster, which cannot start without this daemon",
+            "use a Vault that runs outside this cluster",
+        )

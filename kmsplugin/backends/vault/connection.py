@@ -1,131 +1,148 @@
-"""HTTP to Vault, with nothing taken from the environment unasked and no secret in an error."""
+"""Requests to a Vault cluster, with nothing taken from the environment unasked."""
 
+import json
 import os
 import ssl
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
-import requests
-from hvac.adapters import RawAdapter
-
+from kmsplugin import tls
+from kmsplugin.backends.vault.reply import Reply
+from kmsplugin.backends.vault.transport import MAX_REPLY_BYTES, NotSent, Server, TooLarge
 from kmsplugin.config.schema import CertAuth, VaultConfig
-from kmsplugin.core.errors import ConfigError, Denied, Unavailable
+from kmsplugin.core.errors import Busy, ConfigError, Unavailable, printable
 
-# Makes one hvac call with the adapter that it is given.
-Request = Callable[[Any], requests.Response]
-
-# A replica that is behind, a quota, an election, a proxy between two leaders.
-_PASSING = {412, 429, 500, 502, 504}
 _RETRY_PAUSES = (0.05, 0.25)
+_MOST_REDIRECTS = 3
+_MOST_LEADERS = 16
 
 
 @dataclass(frozen=True)
-class Reply:
-    status: int
-    errors: str
-    body: dict[str, Any] = field(repr=False)
+class Request:
+    """A POST if it has a body, else a GET. Unless `repeatable`, no server gets it once one may have acted on it."""
 
-    @classmethod
-    def of(cls, response: requests.Response) -> "Reply":
-        try:
-            body = response.json() if response.status_code != 204 else {"errors": []}
-        except ValueError:
-            body = None
-        if not isinstance(body, dict) or not ("errors" in body or "request_id" in body):
-            # A proxy's 404 must never pass for a deleted key. Its page may repeat our request, so it is dropped.
-            wants_tls = b"HTTP request to an HTTPS server" in response.content[:200]
-            cause = "the server wants https://" if wants_tls else "the answer is not Vault's"
-            return cls(502 if response.status_code in _PASSING else 0, f"HTTP {response.status_code}, {cause}", {})
-        errors = " ".join(" ".join(map(str, body.get("errors") or ())).split())
-        return cls(response.status_code, errors.removeprefix("1 error occurred: * ")[:300], body)
+    path: str
+    body: Mapping[str, object] | None = field(default=None, repr=False)
+    repeatable: bool = True
+    headers: Mapping[str, str] = field(default_factory=dict)
 
-    @property
-    def ok(self) -> bool:
-        return 200 <= self.status < 300
 
-    def failure(self, doing: str) -> Unavailable:
-        if self.status == 403:
-            if "invalid token" in self.errors:
-                return Denied("denied: the token is expired, revoked or unknown to Vault")
-            return Denied(f"denied: the token may not {doing}; see its policy")
-        if self.status == 503 and "sealed" in self.errors:
-            return Unavailable("Vault is sealed")
-        if self.status == 404 and "no handler for route" in self.errors:
-            return Unavailable(f"cannot {doing}: Vault has no such mount")
-        return Unavailable(f"cannot {doing}: {self.errors or f'HTTP {self.status}'}")
+class _NoReply(Exception):
+    def __init__(self, error: Unavailable, *, sent: bool) -> None:
+        self.error, self.sent = error, sent
 
 
 class Connection:
-    def __init__(self, config: VaultConfig) -> None:
-        self.address = _address(config.address or os.environ.get("VAULT_ADDR", ""))
-        self.timeout = float(config.timeout)
-        self._namespace = config.namespace if config.namespace is not None else os.environ.get("VAULT_NAMESPACE")
-        self._ca_file = str(config.ca_file or os.environ.get("VAULT_CACERT") or "")
-        self._cert = None
-        if isinstance(config.auth, CertAuth):
-            if not self.address.startswith("https:"):
-                raise ConfigError("a cert login needs an https:// Vault address")
-            self._cert = str(config.auth.cert_file), str(config.auth.key_file)
-        self._session = self._new_session()
+    """Stays with one of the configured servers for as long as it works, and then tries the others."""
 
-    def send(self, request: Request, token: str | None, *, repeatable: bool = True) -> Reply:
-        adapter = RawAdapter(
-            self.address,
-            token=token,
-            timeout=self.timeout,
-            session=self._session,
-            namespace=self._namespace,
-            ignore_exceptions=True,  # hvac's exceptions lose the status code, and some repeat secrets.
-        )
-        pauses = iter(_RETRY_PAUSES if repeatable else ())
-        while True:
-            try:
-                reply = Reply.of(request(adapter))
-            except OSError as error:  # Those of requests too.
-                # Vault, or a balancer before it, may close a kept connection just as we use it.
-                if _caused_by(error, ConnectionResetError | BrokenPipeError) and next(pauses, None):
-                    continue
-                raise Unavailable(self._explain(error)) from None
-            if reply.status not in _PASSING or (pause := next(pauses, None)) is None:
+    def __init__(self, config: VaultConfig) -> None:
+        given = config.address or os.environ.get("VAULT_ADDR", "")
+        self.addresses = [_address(each) for each in ([given] if isinstance(given, str) else given)]
+        self.timeout = float(config.timeout)
+        namespace = config.namespace if config.namespace is not None else os.environ.get("VAULT_NAMESPACE")
+        # Vault Proxy can be set to refuse requests without the second, which a web page cannot send.
+        self._headers = {"Content-Type": "application/json", "X-Vault-Request": "true"}
+        self._headers |= {"X-Vault-Namespace": quote(namespace.strip())} if namespace else {}
+        self._ca_file = config.ca_file or (Path(named) if (named := os.environ.get("VAULT_CACERT")) else None)
+        self._cert = config.auth if isinstance(config.auth, CertAuth) else None
+        if self._cert and not all(address.startswith("https:") for address in self.addresses):
+            raise ConfigError("a cert login needs an https:// Vault address")
+        self._servers = [Server(address, self._tls) for address in self.addresses]
+        self._leaders: dict[str, Server] = {}  # Those that standbys have redirected to.
+        self._current = 0
+
+    def send(self, request: Request, token: str | None) -> Reply:
+        """Ends within the timeout. Raises Unavailable if no server answered."""
+        deadline = time.monotonic() + self.timeout
+        headers = {**self._headers, **request.headers, **({"X-Vault-Token": token} if token else {})}
+        for pause in _RETRY_PAUSES if request.repeatable else ():
+            reply = self._ask_each(request, headers, deadline)
+            if not reply.passing or time.monotonic() + 2 * pause > deadline:
                 return reply
             time.sleep(pause)
-
-    def reconnect(self) -> None:
-        """A client certificate is read when a connection is made, so a new one needs new connections."""
-        self._session = self._new_session()
+        return self._ask_each(request, headers, deadline)
 
     def close(self) -> None:
-        self._session.close()
+        """It can be used again. New connections read the certificate files anew."""
+        for server in (*self._servers, *self._leaders.values()):
+            server.close()
 
-    def _new_session(self) -> requests.Session:
-        session = requests.Session()
-        session.trust_env = False  # Or HTTP_PROXY would get the token, and ~/.netrc would be read.
-        session.verify = self._ca_file or _system_ca_file() or True
-        session.cert = self._cert
-        session.max_redirects = 3
-        if self.address.startswith("https:"):
-            del session.adapters["http://"]  # A standby must not redirect a DEK to plain HTTP.
-        return session
+    def _ask_each(self, request: Request, headers: Mapping[str, str], deadline: float) -> Reply:
+        first, count = self._current, len(self._servers)
+        replies, errors = list[Reply](), list[Unavailable]()
+        for tried in range(count):
+            at, now = (first + tried) % count, time.monotonic()
+            try:
+                # A server that hangs gets only its share of the time, so that the call can still reach another.
+                reply = self._ask(self._servers[at], request, headers, now + (deadline - now) / (count - tried))
+            except _NoReply as failure:
+                errors.append(failure.error)
+                if failure.sent and not request.repeatable:
+                    break
+                continue
+            if not reply.servers_fault or not request.repeatable:
+                self._current = at
+                return reply
+            if reply.passing and not replies:
+                self._current = at  # It is alive, which those before it are not.
+            replies.append(reply)
+        busy = any(isinstance(error, Busy) for error in errors)
+        if replies and not busy:
+            return max(replies, key=lambda reply: reply.passing)
+        raise (Busy if busy else Unavailable)("; ".join(dict.fromkeys(map(str, errors))))
 
-    def _explain(self, error: OSError) -> str:
-        for path in filter(None, (self._ca_file, *(self._cert or ()))):
-            if not os.access(path, os.R_OK):
-                return f"cannot read {path}"
-        if found := _caused_by(error, ssl.SSLCertVerificationError):
-            return f"untrusted certificate at {self.address} ({found.verify_message}); check ca_file"
-        if isinstance(error, requests.Timeout) or _caused_by(error, TimeoutError):
-            return f"no answer from {self.address} in {self.timeout:g}s"
-        if isinstance(error, requests.exceptions.SSLError):
-            reason = getattr(_caused_by(error, ssl.SSLError), "reason", None) or "unusable certificate or key"
-            return f"TLS with {self.address} failed ({reason}); check the scheme and the certificate files"
-        if isinstance(error, requests.exceptions.InvalidSchema):
-            return f"{self.address} redirects to plain HTTP; mend Vault's api_addr"
-        detail = next((e.strerror for e in _causes(error) if isinstance(e, OSError) and e.strerror), None)
-        return f"cannot reach {self.address}: {detail or type(error).__name__}"
+    def _ask(self, server: Server, request: Request, headers: Mapping[str, str], deadline: float) -> Reply:
+        method, body = ("GET", None) if request.body is None else ("POST", json.dumps(request.body).encode())
+        path, patience = f"/v1/{quote(request.path)}", deadline - time.monotonic()
+        for redirects in range(_MOST_REDIRECTS + 1):
+            try:
+                response = server.exchange(method, path, headers, body, deadline, reuse=request.repeatable)
+            except OSError as error:
+                # Standbys go on pointing to a dead leader until they have elected another.
+                kind = Busy if redirects else Unavailable
+                failure = kind(_explain(error, server.address, patience))
+                raise _NoReply(failure, sent=not isinstance(error, NotSent)) from None
+            if response.status not in (301, 302, 307, 308):
+                return Reply.of(response, server.address if redirects or self._servers[1:] else "")
+            server, path = self._redirected(server, response.location)
+        raise _NoReply(Busy(f"{server.address} redirects again and again"), sent=False)
+
+    def _redirected(self, standby: Server, location: str) -> tuple[Server, str]:
+        try:
+            url = urlsplit(location)
+            address = _address(f"{url.scheme}://{url.netloc}")
+            path = quote(url.path, safe="/%")
+        except (ValueError, ConfigError):
+            raise _NoReply(Unavailable(f"{standby.address} redirects to no usable address"), sent=False) from None
+        if standby.address.startswith("https:") and url.scheme != "https":
+            problem = f"{standby.address} redirects to plain HTTP; mend Vault's api_addr"
+            raise _NoReply(Unavailable(problem), sent=False)
+        if len(self._leaders) > _MOST_LEADERS:
+            self._leaders = {}
+        return self._leaders.setdefault(address, Server(address, self._tls)), path
+
+    def _tls(self) -> ssl.SSLContext:
+        ca, pair = tls.Pem.read(self._ca_file, "CA file", Unavailable) if self._ca_file else None, None
+        if self._cert is not None:
+            cert = tls.Pem.read(self._cert.cert_file, "cert_file", Unavailable)
+            pair = cert, tls.Pem.read(self._cert.key_file, "key_file", Unavailable)
+        return tls.client_context(ca, pair, Unavailable)
+
+
+def _explain(error: BaseException, address: str, patience: float) -> str:
+    error = error.__cause__ if isinstance(error, NotSent) and error.__cause__ else error
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"untrusted certificate at {address} ({error.verify_message}); check ca_file"
+    if isinstance(error, TimeoutError):
+        return f"no answer from {address} in {round(patience, 1):g}s"
+    if isinstance(error, TooLarge):
+        return f"the answer from {address} is over {MAX_REPLY_BYTES >> 20} MiB"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS with {address} failed ({error.reason}); check the scheme and the certificate files"
+    return f"cannot reach {address}: {printable(str(getattr(error, 'strerror', None) or type(error).__name__))}"
 
 
 def _address(text: str) -> str:
@@ -133,24 +150,13 @@ def _address(text: str) -> str:
         raise ConfigError("a vault backend needs `address`, or VAULT_ADDR in the environment")
     try:
         parts = urlsplit(text.strip())
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        sound = bool(parts.scheme in ("http", "https") and parts.hostname and parts.hostname.encode("idna"))
+        sound = (sound and parts.port != 0) or (parts.scheme == "unix" and not parts.netloc and parts.path[:1] == "/")
     except ValueError:
         sound = False
-    if not sound or "@" in parts.netloc or parts.query or parts.fragment:
-        raise ConfigError("a vault backend's `address` must look like https://vault.example.com:8200")
-    return parts.geturl().rstrip("/")
-
-
-def _system_ca_file() -> str | None:
-    path = ssl.get_default_verify_paths().openssl_cafile
-    return path if Path(path).is_file() else None
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
-
-
-def _caused_by(error: BaseException, kind: Any) -> Any:
-    return next((cause for cause in _causes(error) if isinstance(cause, kind)), None)
+    if not sound or "@" in parts.netloc or parts.query or parts.fragment or not parts.geturl().isprintable():
+        raise ConfigError("a vault backend's `address` must look like https://vault.example.com:8200 or unix:///path")
+    if parts.scheme == "unix":
+        return f"unix://{parts.path}"
+    # The API's own prefix is often copied along from a curl line.
+    return f"{parts.scheme}://{parts.netloc}{quote(parts.path.rstrip('/').removesuffix('/v1'), safe='/%')}"

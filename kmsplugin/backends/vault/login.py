@@ -1,24 +1,36 @@
 """Keeps a Vault token alive: logs in, renews, and logs in again before the token dies."""
 
 import contextlib
+import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from urllib.parse import quote
 
-from hvac.api.auth_methods import Token
+from msgspec import Struct
 
-from kmsplugin.backends.vault.connection import Connection, Reply, Request
-from kmsplugin.config.schema import AppRoleAuth, Auth, CertAuth, JwtAuth, TokenAuth, UserpassAuth
-from kmsplugin.core.errors import Denied, Unavailable
+from kmsplugin.backends.vault.connection import Connection, Request
+from kmsplugin.backends.vault.reply import Reply
+from kmsplugin.config.schema import AgentAuth, AppRoleAuth, Auth, CertAuth, JwtAuth, TokenAuth, UserpassAuth
+from kmsplugin.core.errors import Busy, Denied, Unavailable
 from kmsplugin.files import read_secret, read_text
 
 NEVER = float("inf")
 # Vault locks an AppRole or a user after five failed logins, and forgets failures after 15 quiet minutes.
 _LOCKABLE_PAUSES = (30.0, 16 * 60.0)
 _OTHER_PAUSES = (2.0, 5.0, 15.0, 60.0)
+
+
+class _TokenData(Struct):
+    ttl: float
+    renewable: bool = False
+
+
+class _Grant(Struct):
+    client_token: str = ""
+    lease_duration: float = 0
+    renewable: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,8 @@ class _Rejection:
 
 
 class Login:
+    """Sends requests with a live token. Its threads take turns to log in, so that one login serves them all."""
+
     def __init__(self, connection: Connection, auth: Auth, clock: Callable[[], float] = time.monotonic) -> None:
         self._connection = connection
         self._auth = auth
@@ -46,6 +60,7 @@ class Login:
         self._lock = threading.Lock()
         self._lease: _Lease | None = None
         self._rejection: _Rejection | None = None
+        self.tokens = 0  # How many it has had, so that a caller can tell when the token has changed.
         self._futile_pause = 0.0
         self._futile_until = -NEVER
 
@@ -61,24 +76,37 @@ class Login:
         lease = self._lease
         return None if lease is None or lease.due == NEVER else max(0.05, lease.due - self._clock())
 
-    def send(self, request: Request, *, repeatable: bool = True) -> Reply:
-        """Sends a request with a live token, and once more with a new token if Vault answers 403."""
+    def send(self, request: Request, *, optional: bool = False) -> Reply:
+        """Sends it once more with a new token if Vault answers 403, unless the right to it is `optional`."""
+        if isinstance(self._auth, AgentAuth):
+            return self._through_agent(request, optional)
         with self._turn():
             token = self._token()
-        reply = self._connection.send(request, token, repeatable=repeatable)
-        if reply.status == 403:
+        reply = self._connection.send(request, token)
+        if reply.status == 403 and ((dead := "invalid token" in reply.errors) or not optional):
             with self._turn():
-                newer = self._replace(token, dead="invalid token" in reply.errors)
+                newer = self._replace(token, dead=dead)
             if newer != token:
-                reply = self._connection.send(request, newer, repeatable=repeatable)
+                reply = self._connection.send(request, newer)
                 if reply.status != 403:
                     self._futile_pause, self._futile_until = 0.0, -NEVER
+        return reply
+
+    def _through_agent(self, request: Request, optional: bool) -> Reply:
+        reply = self._connection.send(request, None)
+        if reply.status == 403 and "invalid token" in reply.errors:
+            raise Busy("the token of Vault Agent or Proxy is expired or revoked; if it gets no new one, restart it")
+        if reply.status == 403 and not optional:
+            raise Denied(
+                f"denied: no right to {request.path}; check that Vault Agent or Proxy has logged in, "
+                "has use_auto_auth_token set, and has our policy"
+            )
         return reply
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         if not self._lock.acquire(timeout=self._connection.timeout):
-            raise Unavailable(f"no answer from {self._connection.address} in {self._connection.timeout:g}s")
+            raise Unavailable(f"no answer from Vault to a login in {self._connection.timeout:g}s")
         try:
             yield
         finally:
@@ -116,32 +144,35 @@ class Login:
     def _from_file(self, auth: TokenAuth) -> _Lease:
         try:
             token = read_secret(auth.token_file, "token file").value
-            if not token.isascii() or " " in token:
-                raise Unavailable(f"token file {auth.token_file} must hold the bare token and nothing else")
+            if not token.isascii() or not set(token).isdisjoint(" \"'`{"):
+                raise Unavailable(
+                    f"token file {auth.token_file} must hold the bare token, with no quotes or other text"
+                )
         except Unavailable:
             if self._lease is None:
                 raise
             return self._lease  # The file may be between two writes.
         if self._lease is None or self._lease.token != token:
             self._lease = self._look_up(token)
+            self.tokens += 1
         return self._lease
 
     def _look_up(self, token: str) -> _Lease:
         asked = self._clock()
-        reply = self._connection.send(lambda adapter: Token(adapter).lookup_self(), token)
+        reply = self._connection.send(Request("auth/token/lookup-self"), token)
         if reply.status == 403:
             return _Lease(token)  # Dead, or not allowed to ask. The call itself will tell.
         if not reply.ok:
             raise reply.failure("look up its token")
-        data = reply.body["data"]
-        return _lease(token, bool(data.get("renewable")), data["ttl"], asked)
+        data = reply.part("data", _TokenData)
+        return _lease(token, data.renewable, data.ttl, asked)
 
     def _extend(self, lease: _Lease) -> None:
         asked, renewed = self._clock(), None
         if lease.renewable:
-            reply = self._connection.send(lambda adapter: Token(adapter).renew_self(), lease.token)
+            reply = self._connection.send(_uncached("auth/token/renew-self", {}), lease.token)
             if reply.ok:
-                renewed = _lease(lease.token, True, reply.body["auth"]["lease_duration"] or 0.1, asked)
+                renewed = _lease(lease.token, True, reply.part("auth", _Grant).lease_duration or 0.1, asked)
             elif reply.status not in (400, 403):
                 raise reply.failure("renew its token")
         if isinstance(self._auth, TokenAuth):
@@ -154,19 +185,19 @@ class Login:
             self._log_in()
 
     def _log_in(self) -> _Lease:
-        assert not isinstance(self._auth, TokenAuth)
+        assert not isinstance(self._auth, TokenAuth | AgentAuth)
         path, body, credential = _login_request(self._auth)
         last = self._rejection if self._rejection and self._rejection.credential == credential else None
         if last and self._clock() < last.until:
             raise Denied(last.cause)
         if isinstance(self._auth, CertAuth):
-            self._connection.reconnect()
+            self._connection.close()  # A client certificate is read when a connection is made.
         asked = self._clock()
-        # hvac's own login methods are passed over: the one for certificates reopens and misreads files.
-        reply = self._connection.send(lambda adapter: adapter.post(path, json=body), None, repeatable=False)
-        if reply.ok and (auth := reply.body.get("auth")) and auth.get("client_token"):
+        reply = self._connection.send(_uncached(path, body), None)
+        if reply.ok and reply.body.get("auth") and (grant := reply.part("auth", _Grant)).client_token:
             self._rejection = None
-            self._lease = _lease(auth["client_token"], auth["renewable"], auth["lease_duration"], asked)
+            self._lease = _lease(grant.client_token, grant.renewable, grant.lease_duration, asked)
+            self.tokens += 1
             return self._lease
         if not reply.ok and reply.status not in (400, 401, 403) and "invalid" not in reply.errors:
             raise reply.failure("log in")
@@ -180,6 +211,11 @@ class Login:
         raise Denied(cause)
 
 
+def _uncached(path: str, body: Mapping[str, object]) -> Request:
+    """A caching Vault Proxy answers a request that it has seen from memory, even with a token that has been revoked."""
+    return Request(path, body, headers={"X-Kmsplugin-Request": secrets.token_hex(8)})
+
+
 def _lease(token: str, renewable: bool, seconds: float, since: float) -> _Lease:
     if not seconds:
         return _Lease(token)
@@ -188,7 +224,7 @@ def _lease(token: str, renewable: bool, seconds: float, since: float) -> _Lease:
 
 def _login_request(auth: AppRoleAuth | CertAuth | JwtAuth | UserpassAuth) -> tuple[str, dict[str, str], object]:
     """The path and body of a login, and a value that changes when its credential files do."""
-    path = f"/v1/auth/{quote(auth.mount)}/login"
+    path = f"auth/{auth.mount}/login"
     match auth:
         case AppRoleAuth():
             secret = read_secret(auth.secret_id_file, "secret id file")
@@ -198,6 +234,6 @@ def _login_request(auth: AppRoleAuth | CertAuth | JwtAuth | UserpassAuth) -> tup
             return path, {"role": auth.role, "jwt": secret.value}, secret
         case UserpassAuth():
             secret = read_secret(auth.password_file, "password file")
-            return f"{path}/{quote(auth.username, safe='')}", {"password": secret.value}, secret
+            return f"{path}/{auth.username}", {"password": secret.value}, secret
         case CertAuth():
             return path, {"name": auth.role or ""}, read_text(auth.cert_file, "certificate")

@@ -9,8 +9,8 @@ from pathlib import Path
 from kmsplugin.cluster.encryption import document
 from kmsplugin.cluster.encryption.document import ProviderEntry
 from kmsplugin.cluster.encryption.rules import Rules
-from kmsplugin.core import keyid
 from kmsplugin.core.errors import ConfigError
+from kmsplugin.core.formats import keyid
 from kmsplugin.store.values import IDENTITY, Provider
 
 

@@ -7,9 +7,9 @@ from kmsplugin.cluster.api.rewrite import missing_right
 from kmsplugin.cluster.facts import digest
 from kmsplugin.cluster.jobs.reencrypt import Job, Result
 from kmsplugin.cluster.judge import encryption, sight
-from kmsplugin.core import keyid
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import KmsError
+from kmsplugin.core.formats import keyid
 from kmsplugin.core.keyadmin import KeyAdmin
 
 FINISH = "`kmsplugin reencrypt`, with the same options, finishes the job."

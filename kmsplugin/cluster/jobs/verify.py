@@ -11,8 +11,8 @@ from kmsplugin.cluster.judge.encryption import Wanted
 from kmsplugin.cluster.judge.findings import Finding, failures
 from kmsplugin.cluster.setup import Setup
 from kmsplugin.cluster.survey import Survey
-from kmsplugin.core import keyid, recovery
 from kmsplugin.core.errors import ConfigError
+from kmsplugin.core.formats import keyid, recovery
 from kmsplugin.store import layout
 from kmsplugin.store.census import take_census
 from kmsplugin.store.opening import Opener

@@ -8,7 +8,7 @@ from kmsplugin.cluster.encryption.rules import Rules
 from kmsplugin.cluster.facts import Apiserver, Facts, Keys, digest
 from kmsplugin.cluster.judge import sight
 from kmsplugin.cluster.judge.findings import Finding
-from kmsplugin.core import keyid
+from kmsplugin.core.formats import keyid
 from kmsplugin.store.resources import EVERYTHING, SECRETS, Resource
 from kmsplugin.store.values import Provider
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Set
 from kmsplugin.cluster.facts import Apiserver, Facts
 from kmsplugin.cluster.judge import sight
 from kmsplugin.cluster.judge.findings import Finding
-from kmsplugin.core import keyid
 from kmsplugin.core.backend import Kek
+from kmsplugin.core.formats import keyid
 from kmsplugin.store import layout
 from kmsplugin.store.opening import Protection
 from kmsplugin.store.resources import SECRETS

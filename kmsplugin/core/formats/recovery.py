@@ -8,9 +8,9 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives import hpke
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from kmsplugin.core import keyid
-from kmsplugin.core.envelope import WrappedDek
 from kmsplugin.core.errors import BadCiphertext, UnknownKey
+from kmsplugin.core.formats import keyid
+from kmsplugin.core.formats.envelope import WrappedDek
 
 ANNOTATION = "recovery.kmsplugin.internal"
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from kmsplugin.core import aead
 from kmsplugin.core.errors import BadCiphertext
+from kmsplugin.core.formats import aead
 
 MAX_PLAINTEXT = 512
 MAX_CIPHERTEXT = 1024  # The apiserver's limit.
