@@ -54,5 +54,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[cluster,dev]'
+	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch .venv/.run $@

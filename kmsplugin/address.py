@@ -1,15 +1,35 @@
 """The daemon's socket, in each of the spellings that its users need."""
 
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 MAX_BYTES = 107  # sun_path holds 108, with the final zero.
 
+# What Go takes for a URL with the scheme unix: an opaque part, or a path with perhaps a host before it.
+_ENDPOINT = re.compile(
+    r"(?i:unix):(?:[^/?#][^?#]*|(?://[\w.~!$&'()*+,;=@-]*(?::[0-9]*)?(?=[/?#]|$)|(?!//))(?P<path>/[^?#]*)?)(?:[?#].*)?"
+)
+
+
+def endpoint_path(endpoint: str) -> str | None:
+    """The path that the apiserver takes from a provider's endpoint, which may be empty. None if it refuses it."""
+    found = _ENDPOINT.fullmatch(endpoint)
+    if (
+        found is None
+        or re.search(r"[\x00-\x1f\x7f]", endpoint)
+        or re.search("%(?![0-9a-fA-F]{2})", found["path"] or "")
+    ):
+        return None
+    return unquote(found["path"] or "")
+
 
 @dataclass(frozen=True)
 class SocketAddress:
+    """A path, or a name in the abstract namespace."""
+
     name: str
     abstract: bool = False
 
@@ -33,7 +53,8 @@ class SocketAddress:
     def from_endpoint(cls, endpoint: str) -> "SocketAddress | None":
         """The socket that an EncryptionConfiguration's endpoint names, if it names one."""
         try:
-            return cls.parse(unquote(endpoint), Path("/")) if endpoint.startswith("unix:///") else None
+            path = endpoint_path(endpoint)
+            return cls.parse(f"unix://{path}", Path("/")) if path else None
         except ValueError:
             return None
 

@@ -9,10 +9,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from kmsplugin.core.errors import KmsError, Unavailable
 
 _MAX_BYTES = 16 << 20
+_MAX_SECRET_BYTES = 256 << 10
 _LOCK_PATIENCE = 30.0
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
 _MARKS = (
@@ -31,13 +33,13 @@ class Secret:
     stamp: Stamp
 
 
-def read_text(path: Path, what: str, error: type[KmsError] = Unavailable) -> str:
-    return decode_text(read_bytes(path, what, error), path, what, error)
+def read_text(path: Path, what: str, error: type[KmsError] = Unavailable, limit: int = _MAX_BYTES) -> str:
+    return _decode(read_bytes(path, what, error, limit), path, what, error)
 
 
 def read_secret(path: Path, what: str) -> Secret:
-    data, stamp = _read(path, what, Unavailable)
-    value = decode_text(data, path, what, Unavailable).strip()
+    data, stamp = _read(path, what, Unavailable, _MAX_SECRET_BYTES)
+    value = _decode(data, path, what, Unavailable).strip()
     if not value:
         raise Unavailable(f"{what} {path} is empty")
     if "\n" in value:
@@ -47,23 +49,31 @@ def read_secret(path: Path, what: str) -> Secret:
     return Secret(value, stamp)
 
 
-def read_bytes(path: Path, what: str, error: type[KmsError] = Unavailable) -> bytes:
-    return _read(path, what, error)[0]
+def read_bytes(path: Path, what: str, error: type[KmsError], limit: int) -> bytes:
+    return _read(path, what, error, limit)[0]
 
 
-def _read(path: Path, what: str, error: type[KmsError]) -> tuple[bytes, Stamp]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For json.loads, which would keep the last of two fields: the first may hold a key."""
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError("a field is given twice")
+    return fields
+
+
+def _read(path: Path, what: str, error: type[KmsError], limit: int) -> tuple[bytes, Stamp]:
     try:
         with path.open("rb") as file:
             info = os.fstat(file.fileno())
-            data = file.read(_MAX_BYTES + 1)
+            data = file.read(limit + 1)
     except OSError as cause:
         raise error(f"cannot read {what} {path}: {cause.strerror}") from None
-    if len(data) > _MAX_BYTES:
-        raise error(f"{what} {path} is over {_MAX_BYTES >> 20} MiB; is it the right file?")
+    if len(data) > limit:
+        raise error(f"{what} {path} is over {limit >> 10:,} KiB; is it the right file?")
     return data, (info.st_dev, info.st_ino, info.st_mtime_ns, info.st_size)
 
 
-def decode_text(data: bytes, path: Path, what: str, error: type[KmsError]) -> str:
+def _decode(data: bytes, path: Path, what: str, error: type[KmsError]) -> str:
     encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
     try:
         text = data.decode(encoding)

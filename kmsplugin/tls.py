@@ -24,18 +24,21 @@ class Pem:
         return cls(f"{what} {path}", read_text(path, what, error).encode())
 
 
+def system_authorities() -> Pem | None:
+    bundle = next(filter(os.path.isfile, (os.environ.get("SSL_CERT_FILE", ""), *_SYSTEM_BUNDLES)), None)
+    return Pem.read(Path(bundle), "the system's CA file", KmsError) if bundle else None
+
+
 def client_context(ca: Pem | None, pair: tuple[Pem, Pem] | None, error: type[KmsError]) -> ssl.SSLContext:
     """Without `ca`, the system's CAs count. `pair` is a client certificate and its key."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     # A file with only the issuing CA is enough for Go. OpenSSL would go on to look for a root.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    if ca is not None:
+    if ca := ca or system_authorities():
         try:
             context.load_verify_locations(cadata=ca.data.decode("ascii", "ignore") or "-")
         except ssl.SSLError:
             raise error(f"{ca.name} holds no certificate in PEM form") from None
-    elif bundle := next(filter(os.path.isfile, _SYSTEM_BUNDLES), None):
-        context.load_verify_locations(bundle)
     else:
         context.load_default_certs()
     if pair is not None:

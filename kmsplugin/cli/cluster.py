@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 @click.option("--crd-selector", metavar="LABEL", help="Also the custom resources whose CRDs have this label.")
 @click.option("--name", metavar="NAME", help="The provider's name, which is part of every stored value.")
 @options.kubeconfig
+@options.manifest
 @with_source
 def encryption_config(
     source: Source,
@@ -46,12 +47,14 @@ def encryption_config(
     name: str | None,
     kubeconfig: Path | None,
     context: str | None,
+    manifest: Path | None,
 ) -> None:
     """Print the apiserver's EncryptionConfiguration.
 
     Before an apiserver gets it, ask `kmsplugin check --next-encryption-config`.
     """
     from kmsplugin.cluster.encryption import document, edit
+    from kmsplugin.cluster.node.find import dialect_of, find_node
 
     if read_only + off + (no_identity or drop_old) > 1:
         raise click.UsageError("--read-only and --off go with neither each other, nor --drop-old or --no-identity.")
@@ -62,10 +65,12 @@ def encryption_config(
         from kmsplugin.cluster.api.kube import Kube
 
         chosen += labelled_crds(Kube(KubeAccess(kubeconfig, context)), crd_selector)
+    address = source.address()
     result = edit.add_plugin(
         document.read(existing) if existing else [],
         chosen,
-        source.address(),
+        address,
+        dialect_of(find_node(manifest, address, existing) if existing else None),
         name=name,
         mode="read" if read_only else "off" if off else "write",
         identity=not no_identity,

@@ -82,6 +82,10 @@ def with_cluster(*, rewrites: bool = False) -> Callable[[Command], Command]:
         @_tls_option("cacert", "The CA that signed etcd's certificate.")
         @_tls_option("cert", "A client certificate for etcd.")
         @_tls_option("key", "Its private key.")
+        @click.option("--etcd-user", "user", metavar="NAME", help="For etcd's password login. Else $ETCDCTL_USER.")
+        @click.option(
+            "--etcd-password-file", "password_file", type=FILE, metavar="FILE", help="Else $ETCDCTL_PASSWORD."
+        )
         @click.option("--etcd-prefix", metavar="PREFIX", help="Else the apiserver's --etcd-prefix, or /registry.")
         @kubeconfig
         @click.option("--server", "servers", metavar="URL", multiple=True, help="Another apiserver. Repeatable.")
@@ -97,7 +101,11 @@ def with_cluster(*, rewrites: bool = False) -> Callable[[Command], Command]:
                 return {name: given.pop(name) for name in names if name in given}
 
             where = Where(
-                EtcdFlags(given.pop("etcd"), prefix=given.pop("etcd_prefix"), **take("cacert", "cert", "key")),
+                EtcdFlags(
+                    given.pop("etcd"),
+                    prefix=given.pop("etcd_prefix"),
+                    **take("cacert", "cert", "key", "user", "password_file"),
+                ),
                 KubeAccess(**take("kubeconfig", "context", "qps", "parallel")),
                 **take("servers", "manifest", "encryption_config"),
             )

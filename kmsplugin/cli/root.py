@@ -1,5 +1,9 @@
 """The command tree, and the one place where an error becomes a message and an exit code."""
 
+import contextlib
+import errno
+import os
+
 import click
 
 from kmsplugin import __version__
@@ -8,7 +12,7 @@ from kmsplugin.cli.options import example
 from kmsplugin.cli.output import print_json, tell
 from kmsplugin.core.errors import ConfigError, KmsError, unexpected
 
-_CLUSTER_EXTRA = ("kubernetes", "tqdm")
+_OUTPUT_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @click.group(
@@ -50,14 +54,16 @@ def run(arguments: list[str]) -> int:
         code, message = 2 if isinstance(error, ConfigError) else 1, str(error)
     except Exception as error:
         code, message = 1, f"{unexpected(error)}; this is a bug in kmsplugin"
-        if isinstance(error, ModuleNotFoundError) and (error.name or "").partition(".")[0] in _CLUSTER_EXTRA:
-            code, message = (2, "this command needs the cluster extra: in the checkout, pip install '.[cluster]'")
+        if isinstance(error, OSError) and error.errno in _OUTPUT_FAULTS and error.filename is None:
+            message = f"cannot write the output, which is incomplete: {error.strerror}"
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would try the rest again as it exits.
     if arguments[:1] == ["serve"]:
         from kmsplugin.server import logs
 
         logs.configure()
         logs.log.error(message, extra={"event": "exit", "exit_code": code})
-    else:
+        return code
+    with contextlib.suppress(OSError):
         tell(f"kmsplugin: {message}")
         if "--json" in arguments:
             print_json({"error": message}, ok=False)

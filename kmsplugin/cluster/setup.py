@@ -10,7 +10,7 @@ from kmsplugin.cluster.encryption import document
 from kmsplugin.cluster.encryption.loaded import EncryptionFile
 from kmsplugin.cluster.encryption.rules import NO_ENCRYPTION
 from kmsplugin.cluster.facts import Keys, Plan
-from kmsplugin.cluster.node.find import Node, means_daemon
+from kmsplugin.cluster.node.find import Node, dialect_of, means_daemon
 from kmsplugin.cluster.node.mounts import mount_problems
 from kmsplugin.cluster.node.settings import ENCRYPTION_FLAG
 from kmsplugin.core.errors import ConfigError, KmsError, Unavailable
@@ -55,7 +55,7 @@ class Setup:
             return ours
 
         try:
-            file = EncryptionFile.parse(data, path, is_ours)
+            file = EncryptionFile.parse(data, path, dialect_of(node), is_ours)
         except ConfigError as error:
             return setup._with(file=str(path), problem=str(error), refused=True)
         setup = replace(setup, file=file)._with(file=str(path), rules=file.rules)

@@ -1,21 +1,41 @@
 """Connects to each of a cluster's etcds, from the flags and from the node's own settings."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kmsplugin.cluster.node.settings import Settings
 from kmsplugin.core.errors import ConfigError, KmsError
-from kmsplugin.store.etcd import Etcd, EtcdLogin, EtcdUnreachable
+from kmsplugin.files import read_secret
+from kmsplugin.store.dialer import EtcdLogin
+from kmsplugin.store.etcd import Etcd, EtcdUnreachable
 
 
 @dataclass(frozen=True)
 class EtcdFlags:
+    """What the flags and etcdctl's variables say. None leaves it to the node's own settings."""
+
     endpoints: str | None = None
     cacert: Path | None = None
     cert: Path | None = None
     key: Path | None = None
     prefix: str | None = None
+    user: str | None = None
+    password_file: Path | None = None
+
+    def login(self) -> EtcdLogin:
+        """As with etcdctl, ETCDCTL_USER may be `name:password`, unless a password is given apart."""
+        user, password = self.user or os.environ.get("ETCDCTL_USER", ""), os.environ.get("ETCDCTL_PASSWORD", "")
+        if self.password_file is not None:
+            password = read_secret(self.password_file, "--etcd-password-file").value
+        elif self.user and ":" in self.user:
+            raise ConfigError("--etcd-user takes the name alone; put the password in --etcd-password-file")
+        if not password:
+            user, _, password = user.partition(":")
+        if user and not password:
+            raise ConfigError("etcd's user needs a password, in --etcd-password-file or ETCDCTL_PASSWORD")
+        return EtcdLogin(self.cacert, self.cert, self.key, user, password)
 
 
 @dataclass
@@ -34,9 +54,9 @@ class Stores:
 def open_stores(flags: EtcdFlags, node: Settings | None) -> Stores:
     """--etcd wins over the node's main etcd. If it is that one, the node's other etcds are read too."""
     prefix = flags.prefix or (node.flags.get("etcd-prefix") if node else None) or "/registry"
-    given, own = EtcdLogin(flags.cacert, flags.cert, flags.key), node.etcd_login if node else EtcdLogin()
+    given, own = flags.login(), node.etcd_login if node else EtcdLogin()
     pair = given if given.cert or given.key else own
-    completed = EtcdLogin(given.cacert or own.cacert, pair.cert, pair.key)
+    completed = replace(given, cacert=given.cacert or own.cacert, cert=pair.cert, key=pair.key)
     stores = Stores()
     if flags.endpoints is not None:
         _open_given(stores, flags.endpoints, list(dict.fromkeys([given, completed])), prefix)

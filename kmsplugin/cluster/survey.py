@@ -87,7 +87,7 @@ class Survey:
                 raise ConfigError("no kubeconfig was found; name one with --kubeconfig")
             self.tell(f"Found the kubeconfig {own}.")
             access = replace(access, kubeconfig=own)
-        from kmsplugin.cluster.api.kube import Kube
+        from kmsplugin.cluster.api.kube import Kube  # With etcd alone, a command starts sooner without it.
 
         return Kube(access)
 
@@ -141,8 +141,6 @@ class Survey:
             if isinstance(error, ConfigError) and (self.where.kube.kubeconfig or self.where.servers):
                 raise
             problems.append(str(error).partition("; name one")[0])
-        except ModuleNotFoundError:
-            problems.append("the cluster extra is not installed")
 
     def _apiservers(self, live: list[Lease], current: Setup, proposed: Setup | None) -> list[Apiserver]:
         fleet = self.fleet

@@ -1,6 +1,5 @@
 """Finds the config file, reads it, and turns each mistake into a message that names the setting."""
 
-import difflib
 import os
 import re
 import tomllib
@@ -9,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from kmsplugin.address import SocketAddress
+from kmsplugin.config import shapes
 from kmsplugin.config.pkcs11uri import Pkcs11Uri
 from kmsplugin.config.schema import (
     UNSET_PATH,
@@ -21,15 +20,16 @@ from kmsplugin.config.schema import (
     LocalConfig,
     Pkcs11Config,
     RecoveryConfig,
-    Table,
     VaultConfig,
 )
 from kmsplugin.config.values import Duration
-from kmsplugin.core.errors import ConfigError, quoted
+from kmsplugin.core.errors import ConfigError
 from kmsplugin.files import read_text
 
 DEFAULT_PATH = Path("/etc/kmsplugin/config.toml")
 _SHORTEST_INTERVAL = 0.05
+_MAX_BYTES = 128 << 10
+_MAX_DOTS = 200
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Source:
         path = self.path
         config = Config()
         if path is not None:
-            text = read_text(path, "config", ConfigError)
+            text = read_text(path, "config", ConfigError, _MAX_BYTES)
             if not text.strip() and self.keyring is None and path.is_file():
                 # A write that failed must not send a Vault cluster back to an old local keyring.
                 raise ConfigError(f"config {path} is empty; restore it, or remove it to have the defaults")
@@ -87,14 +87,20 @@ def parse(text: str, path: Path) -> Config:
             raise ValueError("expected a file's path")
         return folder / value
 
+    for number, line in enumerate(text.split("\n"), 1):
+        # tomllib's work grows with the square of a dotted key's length.
+        if line.count(".") > _MAX_DOTS:
+            raise ConfigError(f"{path}: line {number} has more than {_MAX_DOTS} dots; split it")
     try:
-        config = msgspec.convert(tomllib.loads(text), Config, dec_hook=decode)
+        config = shapes.convert(tomllib.loads(text), Config, noun="setting", decode=decode)
     except tomllib.TOMLDecodeError as error:
         hint = "; use straight quotes" if re.search("[\u2018\u2019\u201c\u201d]", text) else ""
         hint += "; replace its no-break spaces" if "\u00a0" in text else ""
         raise ConfigError(f"{path} is not valid TOML: {error}{hint}") from None
-    except msgspec.ValidationError as error:
-        raise ConfigError(f"{path}: {_explain(str(error))}") from None
+    except shapes.WrongShape as error:
+        raise ConfigError(f"{path}: {_hint(error)}") from None
+    except (RecursionError, ValueError):
+        raise ConfigError(f"{path} is nested far too deeply, or has a number of thousands of digits") from None
     try:
         config = replace(config, backend=tuple(_completed(*each, folder) for each in enumerate(config.backend)))
     except ValueError as error:
@@ -157,32 +163,10 @@ def _problems(config: Config, folder: Path) -> Iterator[tuple[str, str]]:
         yield ("key_hierarchy", "an RSA key cannot derive an intermediate key; use an AES key, or turn this off")
 
 
-def _explain(message: str) -> str:
-    problem, _, place = message.partition(" - at `$")
-    place = place.strip("`.")
-    if found := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
-        name = found[1]
-        if place and name in Config.__struct_fields__:
-            hint = "; move it above the first [table]"
-        else:
-            known = {field for table in Table.__subclasses__() for field in table.__struct_fields__} - {name}
-            close = [f"{name}_file"] if f"{name}_file" in known else difflib.get_close_matches(name, known, 1)
-            hint = f"; did you mean {close[0]}?" if close else ""
-        return f"unknown setting {quoted(f'{place}.{name}' if place else name)}{hint}"
-    if found := re.fullmatch(r"Object missing required field `(.*)`", problem):
-        return f"{place}.{found[1]} is required"
-    if place == "backend" and "`array`" in problem and "`object`" in problem:
+def _hint(error: shapes.WrongShape) -> str:
+    """Mistakes that TOML's tables invite."""
+    if error.place and error.unknown in Config.__struct_fields__:
+        return f"{str(error).partition(';')[0]}; move it above the first [table]"
+    if error.place == "backend" and "got a table" in str(error):
         return "backend: write [[backend]], with double brackets"
-    if problem.startswith("Invalid") and (choices := _CHOICES.get(place.rpartition(".")[2])):
-        return f"{place}: expected {choices}"
-    problem = problem.replace(" | null", "").replace("`object`", "a table").replace("`", "")
-    return f"{place}: {problem[0].lower()}{problem[1:]}"
-
-
-_CHOICES = {
-    "type": "local, vault, pkcs11 or recovery",
-    "method": "agent, token, approle, cert, jwt or userpass",
-    "key_type": "aes, rsa-2048, rsa-3072 or rsa-4096",
-    "gcm_iv": "caller, overwritten or appended",
-    "fingerprint": "ecb or id",
-}
+    return str(error)

@@ -1,6 +1,7 @@
 """What keeps this node's apiserver from encrypting through this daemon: its flag, its mounts and its file."""
 
 import contextlib
+import itertools
 import os
 import shlex
 from collections.abc import Callable, Iterator
@@ -11,7 +12,8 @@ from kmsplugin.address import SocketAddress
 from kmsplugin.cluster.encryption import document
 from kmsplugin.cluster.encryption.document import IDENTITY, Rule, providers_of
 from kmsplugin.cluster.encryption.edit import DEFAULT_NAME
-from kmsplugin.cluster.node.find import Node, means_daemon
+from kmsplugin.cluster.encryption.validation import refusals
+from kmsplugin.cluster.node.find import Node, dialect_of, means_daemon
 from kmsplugin.cluster.node.mounts import mount_problems
 from kmsplugin.cluster.node.settings import ENCRYPTION_FLAG
 from kmsplugin.core.errors import ConfigError
@@ -19,6 +21,7 @@ from kmsplugin.core.keyadmin import Finding
 from kmsplugin.store.resources import SECRETS, Resource
 
 _FILE = "encryption config"
+_REFUSALS_SHOWN = 20
 
 
 def check_apiserver(node: Node | None, named: Path | None, address: SocketAddress) -> Iterator[Finding]:
@@ -36,10 +39,10 @@ def check_apiserver(node: Node | None, named: Path | None, address: SocketAddres
     except ConfigError as error:
         yield Finding("failure", _FILE, str(error), "mend the file; the apiserver cannot start with it")
         return
-    for refusal in document.refusals(rules):
-        mend = "put the narrower rule first" if "masked" in refusal else "mend it"
-        yield Finding("failure", _FILE, refusal, f"{mend}; the apiserver refuses this file")
-    endpoints = [str(entry["kms"].get("endpoint")) for rule in rules for entry in rule.providers if "kms" in entry]
+    if refused := list(itertools.islice(refusals(rules, dialect_of(node)), _REFUSALS_SHOWN)):
+        yield from (Finding("failure", _FILE, each, "mend it; the apiserver refuses this file") for each in refused)
+        return
+    endpoints = [entry["kms"]["endpoint"] for rule in rules for entry in rule.providers if "kms" in entry]
     ours = [endpoint for endpoint in endpoints if means_daemon(node, endpoint, address)]
     if node is not None and own is not None:
         problems = [Finding("failure", "apiserver", *problem) for problem in mount_problems(node, address, ours)]
@@ -67,7 +70,7 @@ def _check_rules(
     path: Path, rules: list[Rule], address: SocketAddress, is_ours: Callable[[str], bool]
 ) -> Iterator[Finding]:
     providers = [entry for rule in rules for entry in rule.providers if "kms" in entry]
-    ours = [entry for entry in providers if is_ours(str(entry["kms"].get("endpoint")))]
+    ours = [entry for entry in providers if is_ours(entry["kms"]["endpoint"])]
     # A provider that has our usual name and another endpoint is ours, with a wrong endpoint.
     misplaced = not ours and any(document.kms_name(entry) == DEFAULT_NAME for entry in providers)
 
@@ -76,7 +79,7 @@ def _check_rules(
         return f"`{shlex.join(words + ['--name', DEFAULT_NAME] * misplaced)}` prints a mended file"
 
     if not ours:
-        found = ", ".join(str(entry["kms"].get("endpoint")) for entry in providers)
+        found = ", ".join(entry["kms"]["endpoint"] for entry in providers)
         problem = f"wrong endpoint: the file has {found}, not" if found else "no kms provider has the endpoint"
         yield Finding("failure", _FILE, f"{problem} {address.endpoint}", mended(SECRETS))
     if any(entry["kms"].get("apiVersion") != "v2" for entry in ours):

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from kmsplugin.config.schema import Config, VaultConfig
+from kmsplugin.cluster.encryption import document
+from kmsplugin.config.schema import Config
+from kmsplugin.core.errors import ConfigError
 from kmsplugin.core.keyadmin import Finding
 
 _PUBLIC = ("ca_file", "cert_file", "module")
@@ -15,7 +17,7 @@ _PUBLIC = ("ca_file", "cert_file", "module")
 def check_files(config: Config, config_file: Path | None, encryption_config: Path | None) -> Iterator[Finding]:
     secret: dict[Path, bool] = {config_file: False} if config_file else {}
     for backend in config.backend:
-        settings = asdict(backend) | (asdict(backend.auth) if isinstance(backend, VaultConfig) else {})
+        settings = asdict(backend) | (asdict(auth) if (auth := getattr(backend, "auth", None)) else {})
         secret |= {value: name not in _PUBLIC for name, value in settings.items() if isinstance(value, Path)}
     if encryption_config is not None:
         secret[encryption_config] = _holds_keys(encryption_config)
@@ -41,6 +43,6 @@ def _check(path: Path, private: bool) -> Iterator[Finding]:
 
 def _holds_keys(path: Path) -> bool:
     try:
-        return b"secret:" in path.read_bytes().replace(b'"', b"")
-    except OSError:
-        return False
+        return document.holds_keys(document.read(path))
+    except ConfigError:
+        return True  # There is no telling.

@@ -3,35 +3,30 @@
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
 
 import grpc
 
-from kmsplugin.core.errors import ConfigError, KmsError
-from kmsplugin.files import read_text
+from kmsplugin.core.errors import KmsError
 from kmsplugin.rpc import etcd_pb2, etcd_pb2_grpc
+from kmsplugin.store.dialer import Dialer, EtcdLogin
 
-# etcd builds a whole page in memory before it sends any of it, and tells no value's size beforehand. So no page
-# is ever refused, and pages start small and grow only while their values are small.
-_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+# etcd builds a whole page in memory before it sends any of it, and tells no value's size beforehand. So pages
+# start small and grow only while their values are small.
 _FIRST_PAGE = 4
 # A run of large values can still fill one page. So a page has at most 100 keys, or one in 100 of a long range.
 _USUAL_PAGE, _LARGEST_PAGE = 100, 500
-_PAGES_AHEAD = 2
+_PAGES_AHEAD = 1
 _PAGE_BYTES = 4 << 20
 _WIDE_RANGE = 2000
+_REFUSALS = {
+    "user name is empty": "it wants a login; give --etcd-user and --etcd-password-file, or set ETCDCTL_USER",
+    "authentication failed": "it rejects the user name or the password",
+    "permission denied": "this user may not read all of the apiserver's keys; log in as one who may",
+}
 
 
 class EtcdUnreachable(KmsError):
     """An endpoint gave no answer, or refused our credentials."""
-
-
-@dataclass(frozen=True)
-class EtcdLogin:
-    cacert: Path | None = None
-    cert: Path | None = None
-    key: Path | None = None
 
 
 class Etcd:
@@ -40,11 +35,14 @@ class Etcd:
     def __init__(self, endpoint: str, login: EtcdLogin, prefix: str) -> None:
         self.endpoint = endpoint
         self.prefix = f"/{prefix.strip('/')}/".replace("//", "/")
-        self._channel = _channel(endpoint, login)
-        # The reply comes as bytes, since its size decides the next page's.
-        self._range: grpc.UnaryUnaryMultiCallable[etcd_pb2.RangeRequest, bytes] = self._channel.unary_unary(
+        self._login, self._dialer = login, Dialer(endpoint, login)
+        self._channel = self._dialer.channel()
+        self._send_range: grpc.UnaryUnaryMultiCallable[etcd_pb2.RangeRequest, bytes] = self._channel.unary_unary(
             "/etcdserverpb.KV/Range", etcd_pb2.RangeRequest.SerializeToString
         )
+        self._token: tuple[tuple[str, str], ...] = ()
+        if login.user:
+            self._log_in()
         first = self._first_key()
         self.cluster_id: int = first.header.cluster_id
         self.revision: int = first.header.revision  # Of the last scan, once there has been one.
@@ -60,7 +58,9 @@ class Etcd:
 
     def member_urls(self) -> set[str]:
         try:
-            reply = etcd_pb2_grpc.ClusterStub(self._channel).MemberList(etcd_pb2.MemberListRequest(), timeout=10)
+            reply = etcd_pb2_grpc.ClusterStub(self._channel).MemberList(
+                etcd_pb2.MemberListRequest(), timeout=10, metadata=self._token
+            )
         except grpc.RpcError:
             return set()
         return {url for member in reply.members for url in member.client_urls}
@@ -111,11 +111,31 @@ class Etcd:
         except grpc.RpcError as error:
             raise self._failure(error) from None
 
+    def _range(self, request: etcd_pb2.RangeRequest, timeout: float) -> bytes:
+        """The reply comes as bytes, since its size decides the next page's."""
+        try:
+            return self._send_range(request, timeout=timeout, metadata=self._token)
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.UNAUTHENTICATED or not self._token:
+                raise
+        self._log_in()  # The token has expired.
+        return self._send_range(request, timeout=timeout, metadata=self._token)
+
+    def _log_in(self) -> None:
+        request = etcd_pb2.AuthenticateRequest(name=self._login.user, password=self._login.password)
+        try:
+            self._token = (("token", etcd_pb2_grpc.AuthStub(self._channel).Authenticate(request, timeout=10).token),)
+        except grpc.RpcError as error:
+            if "authentication is not enabled" not in (error.details() or ""):
+                raise self._failure(error) from None
+
     def _failure(self, error: grpc.RpcError) -> EtcdUnreachable:
-        cause = (error.details() or error.code().name).rpartition("last error: ")[2]
-        return EtcdUnreachable(
-            f"cannot read etcd at {self.endpoint}: {cause}; check --etcd, --cacert, --cert and --key"
-        )
+        said = error.details() or error.code().name
+        cause = next((words for text, words in _REFUSALS.items() if text in said), None)
+        if cause is None and error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            cause = self._dialer.diagnose()
+        cause = cause or f"{said.rpartition('last error: ')[2]}; check --etcd, --cacert, --cert and --key"
+        return EtcdUnreachable(f"cannot read etcd at {self.endpoint}: {cause}")
 
 
 def _nearer_ends(first: bytes, last: bytes, end: bytes) -> list[bytes]:
@@ -133,19 +153,3 @@ def _after(prefix: bytes) -> bytes:
     """The first key past all that begin with `prefix`."""
     prefix = prefix.rstrip(b"\xff")
     return prefix[:-1] + bytes([prefix[-1] + 1])
-
-
-def _channel(endpoint: str, login: EtcdLogin) -> grpc.Channel:
-    if (login.cert is None) != (login.key is None):
-        raise ConfigError("--cert and --key go together")
-    scheme, _, place = endpoint.rpartition("://")
-    if scheme not in ("", "http", "https", "unix", "unixs"):
-        raise ConfigError(f"--etcd: expected an endpoint such as https://127.0.0.1:2379, not {scheme}://")
-    target = f"unix:{place}" if scheme.startswith("unix") else place.rstrip("/")
-    if scheme in ("http", "unix") or not (scheme or login.cacert or login.cert):
-        return grpc.insecure_channel(target, _OPTIONS)
-    pems = (
-        read_text(path, flag, ConfigError).encode() if path else None
-        for path, flag in ((login.cacert, "--cacert"), (login.key, "--key"), (login.cert, "--cert"))
-    )
-    return grpc.secure_channel(target, grpc.ssl_channel_credentials(*pems), _OPTIONS)

@@ -27,6 +27,12 @@ class Resource:
             )
         return cls(found[1], found[2] or "")
 
+    @classmethod
+    def named(cls, text: str) -> "Resource":
+        """As the apiserver reads a name in its file, where almost any text will do."""
+        plural, _, group = text.partition(".")
+        return cls(plural, group)
+
     @property
     def wild(self) -> bool:
         return self.plural == "*"

@@ -10,8 +10,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from kmsplugin.address import SocketAddress
-from kmsplugin.cluster.encryption.document import IDENTITY, Rule, providers_of, refusals
+from kmsplugin.cluster.encryption.document import IDENTITY, Rule, providers_of
 from kmsplugin.cluster.encryption.edit import add_plugin
+from kmsplugin.cluster.encryption.validation import Dialect, refusals
 from kmsplugin.core.errors import ConfigError
 from kmsplugin.store.resources import Resource
 
@@ -119,13 +120,13 @@ RULES = st.builds(
     st.sampled_from(["write", "read", "off"]),
 )
 def test_any_edit_is_valid_keeps_every_reader_and_changes_writers_only_as_asked(rules, chosen, mode):
-    assume(not any(refusals(rules)))
+    assume(not any(refusals(rules, Dialect())))
     try:
-        edit = add_plugin(rules, chosen, ADDRESS, mode=mode)
+        edit = add_plugin(rules, chosen, ADDRESS, Dialect(), mode=mode)
     except ConfigError as error:
         assert "no order" in str(error) or (mode == "read" and "--read-only" in str(error))
         return
-    assert not any(refusals(edit.rules))
+    assert not any(refusals(edit.rules, Dialect()))
     for resource in OBJECTS:
         before, after = providers_of(rules, resource), providers_of(edit.rules, resource)
         assert all(provider in after for provider in before)

@@ -8,7 +8,7 @@ import pytest
 
 from kmsplugin.cluster.node.k3s import read_k3s
 from kmsplugin.cluster.node.manifest import read_manifest
-from kmsplugin.store.etcd import EtcdLogin
+from kmsplugin.store.dialer import EtcdLogin
 from tests.harness.kubeadm import KubeadmNode, own_network
 from tests.harness.plugin import COMMAND
 from tests.harness.processes import ROOT, wait_until

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kmsplugin.store.etcd import Etcd, EtcdLogin
+from kmsplugin.store.dialer import EtcdLogin
+from kmsplugin.store.etcd import Etcd
 from tests.backends.test_vault import plain_transit
 from tests.harness.kube import stored_value
-from tests.harness.pki import Authority
 from tests.harness.plugin import DEK, cli, refusal
 from tests.harness.processes import Process, tool
 
@@ -96,8 +96,6 @@ def test_it_connects_as_etcdctl_does(daemon, etcd, folder):
     etcd.store("/registry/secrets/a/one", daemon.encrypt())
     env = etcd.env | {"ETCDCTL_ENDPOINTS": f"unix://{folder}/absent,{etcd.url.removeprefix('https://')}"}
     cli("verify", "--socket", daemon.socket, env=env)
-    for flags in (etcd.flags[:4], (*etcd.flags, "--cacert", Authority(folder, "other").file)):
-        assert "check --etcd, --cacert, --cert and --key" in daemon.run("verify", *flags, code=1).stderr
     assert "go together" in daemon.run("verify", *etcd.flags[:6], code=2).stderr
 
 

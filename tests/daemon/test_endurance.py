@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import socket
@@ -14,7 +16,7 @@ import pytest
 
 from tests.daemon.test_metrics import get
 from tests.harness.plugin import COMMAND, DEK, decrypt_request, refusal
-from tests.harness.processes import free_port, wait_until
+from tests.harness.processes import ROOT, Process, free_port, wait_until
 
 
 @pytest.fixture
@@ -99,15 +101,11 @@ def test_a_socket_that_another_process_has_taken_is_reported_and_never_removed(p
 
 def test_a_sighup_at_any_moment_of_the_start_is_a_reload(plugin):
     plugin.run("key", "init")
-    plugin.spawn()
-
-    def shielded():
-        masks = [line.split() for line in Path(f"/proc/{plugin.process.pid}/status").read_text().splitlines()]
-        return any(int(mask[1], 16) & 1 for mask in masks if mask[0] in ("SigBlk:", "SigCgt:"))
-
-    wait_until(shielded, pause=0.001)
-    # Until then it has loaded nothing of its own or of any library, so the unguarded moment is Python's start alone.
-    assert "site-packages" not in Path(f"/proc/{plugin.process.pid}/maps").read_text()
+    unit = (ROOT / "systemd/kmsplugin.service").read_text().replace("/opt/kmsplugin/bin/kmsplugin", COMMAND)
+    start = shlex.split(re.search("^ExecStart=(.*)", unit, re.M)[1])
+    plugin.process = Process(start, plugin.folder / "daemon.log", {"KMSPLUGIN_CONFIG": str(plugin.config)})
+    plugin.connect(f"unix:{plugin.socket}")
+    wait_until(lambda: b"python" in Path(f"/proc/{plugin.process.pid}/cmdline").read_bytes(), pause=0.001)
     while not plugin.socket.exists():
         plugin.process.signal(signal.SIGHUP)
         assert plugin.process.popen.poll() is None

@@ -28,8 +28,12 @@ class Etcd:
     def __init__(self, folder, snapshot=None, beside=None):
         """An apiserver has one certificate for all of its etcds, so a second one goes `beside` the first."""
         folder.mkdir()
-        self.ca = beside.ca if beside else Authority(folder)
+        # Its CA file holds only an intermediate CA, which etcdctl and kubectl take, so every test shows that we do.
+        self.root_ca = beside.root_ca if beside else Authority(folder, "root")
+        self.ca = beside.ca if beside else Authority(folder, parent=self.root_ca)
         self.cert, self.key = (beside.cert, beside.key) if beside else self.ca.issue("etcd")
+        self.chain = folder / "chain.crt"
+        self.chain.write_text(self.ca.file.read_text() + self.root_ca.file.read_text())
         self.url, peer = f"https://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
         self.flags = ("--etcd", self.url, "--cacert", self.ca.file, "--cert", self.cert, "--key", self.key)
         self.env = {
@@ -55,7 +59,7 @@ class Etcd:
 
     @functools.cached_property
     def _put(self):
-        credentials = grpc.ssl_channel_credentials(*(path.read_bytes() for path in (self.ca.file, self.key, self.cert)))
+        credentials = grpc.ssl_channel_credentials(*(path.read_bytes() for path in (self.chain, self.key, self.cert)))
         channel = grpc.secure_channel(self.url.removeprefix("https://"), credentials, [("grpc.enable_http_proxy", 0)])
         return channel.unary_unary("/etcdserverpb.KV/Put")
 
@@ -88,7 +92,7 @@ class Etcd:
     def metric(self, name):
         with requests.Session() as session:
             session.trust_env = False
-            text = session.get(f"{self.url}/metrics", verify=self.ca.file, cert=(self.cert, self.key), timeout=30).text
+            text = session.get(f"{self.url}/metrics", verify=self.chain, cert=(self.cert, self.key), timeout=30).text
         return next(float(line.split()[1]) for line in text.splitlines() if line.startswith(f"{name} "))
 
     def compact(self):
@@ -120,7 +124,7 @@ class ApiServer:
             *flags,
         ]
         self.session = requests.Session()
-        self.session.trust_env, self.session.verify = False, str(etcd.ca.file)
+        self.session.trust_env, self.session.verify = False, str(etcd.chain)
         self.session.headers["Authorization"] = "Bearer admin-token"
         self.process = None
 

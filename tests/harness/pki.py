@@ -10,12 +10,15 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 
 class Authority:
-    def __init__(self, folder, name="ca"):
+    def __init__(self, folder, name="ca", parent=None):
+        """With a `parent`, it is an intermediate CA, and its file holds it alone."""
         self.folder = folder
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = _name(name)
         usage = x509.KeyUsage(True, False, False, False, False, True, True, False, False)
-        self.file, _ = self._write(name, self._key, [(x509.BasicConstraints(True, None), True), (usage, True)])
+        self.file, _ = (parent or self)._write(
+            name, self._key, [(x509.BasicConstraints(True, None), True), (usage, True)]
+        )
 
     def issue(self, name):
         """The paths of a certificate and its key, for a loopback server or a client."""

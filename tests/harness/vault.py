@@ -15,7 +15,9 @@ class Vault:
     def __init__(self, folder):
         folder.mkdir(exist_ok=True)
         self.folder = folder
-        self.ca = Authority(folder)
+        # The CA file holds only an intermediate CA, which the vault command takes.
+        self.root_ca = Authority(folder, "root")
+        self.ca = Authority(folder, parent=self.root_ca)
         cert, key = self.ca.issue("vault")
         self.port, tls_port = free_port(), free_port()
         self.url, self.tls_url = f"http://127.0.0.1:{self.port}", f"https://127.0.0.1:{tls_port}"

@@ -26,7 +26,7 @@ def test_it_serves_when_installed(plugin, folder, way):
         git = (tool("git"), "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
         for step in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "-m", "Test")):
             run(*git, *step)
-        package = f"git+file://{source}"
+        package = f"kmsplugin[cluster] @ git+file://{source}"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile", package)
     shutil.rmtree(source)
@@ -36,12 +36,11 @@ def test_it_serves_when_installed(plugin, folder, way):
     backends = "kmsplugin.backends.vault.admin, kmsplugin.backends.pkcs11.worker, kmsplugin.server.metrics"
     run(venv / "bin/python", "-c", f"import {backends}, kmsplugin.doctor, kmsplugin.cluster.jobs.check", cwd="/")
     done = subprocess.run([venv / "bin/kmsplugin", "reencrypt"], capture_output=True, text=True, cwd="/")
-    assert done.returncode == 2 and "pip install '.[cluster]'" in done.stderr
+    assert done.returncode == 2 and "cannot use kubeconfig" in done.stderr
 
 
-def test_the_lock_file_pins_what_the_daemon_needs_and_no_kubernetes_client():
+def test_the_lock_file_pins_what_the_daemon_needs():
     lines = [line.split()[0] for line in (ROOT / "requirements.lock").read_text().splitlines() if line[0].isalpha()]
     pins = dict(line.split("==") for line in lines)
     for needed in map(Requirement, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]):
         assert pins[canonicalize_name(needed.name)] in needed.specifier
-    assert "kubernetes" not in pins

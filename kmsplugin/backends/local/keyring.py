@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import Unavailable
 from kmsplugin.core.formats import aead, keyid
+from kmsplugin.files import without_repeats
 
 _FORMAT = "kmsplugin-keyring-v1"
 
@@ -75,7 +76,7 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
 
 def decode(text: str, path: Path) -> Keyring:
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = json.loads(text, object_pairs_hook=without_repeats)
         kind = document.get("format") if isinstance(document, dict) else None
         if kind != _FORMAT:
             newer = isinstance(kind, str) and kind.startswith("kmsplugin-keyring-")
@@ -94,7 +95,9 @@ def decode(text: str, path: Path) -> Keyring:
     except msgspec.ValidationError as error:
         # An unknown field's name is the one piece of the file that msgspec would repeat.
         cause = "it has an unknown field" if "unknown field" in str(error) else str(error)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        cause = "it is nested far too deeply"
+    except ValueError as error:
         cause = str(error)
     else:
         return Keyring(entries, stored.active)
@@ -111,10 +114,3 @@ def _entry(stored: _StoredKey) -> Entry:
     if len(material) != aead.KEY_SIZE or entry.kek.id != stored.id:
         raise ValueError(f"the key of version {stored.version} does not match its id")
     return entry
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = dict(pairs)
-    if len(fields) < len(pairs):
-        raise ValueError("a field is given twice")
-    return fields

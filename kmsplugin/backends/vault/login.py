@@ -144,7 +144,7 @@ class Login:
     def _from_file(self, auth: TokenAuth) -> _Lease:
         try:
             token = read_secret(auth.token_file, "token file").value
-            if not token.isascii() or not set(token).isdisjoint(" \"'`{"):
+            if not token.isascii() or not set(token).isdisjoint(" \"'`{") or token.startswith("VAULT_TOKEN="):
                 raise Unavailable(
                     f"token file {auth.token_file} must hold the bare token, with no quotes or other text"
                 )

@@ -32,7 +32,7 @@ class Reply:
         if not isinstance(body, dict) or not ("errors" in body or "request_id" in body):
             # A proxy's 404 must never pass for a deleted key. Its page may repeat our request, so it is dropped.
             wants_tls = b"HTTP request to an HTTPS server" in response.body[:200]
-            cause = "the server wants https://" if wants_tls else "the answer is not Vault's"
+            cause = "the server wants https://" if wants_tls else "the answer is not Vault's; check the address"
             return cls(502 if response.status in _PASSING else 0, f"HTTP {response.status}, {cause}", {}, server)
         listed = body.get("errors") or []
         errors = " ".join(" ".join(map(str, listed if isinstance(listed, list) else [listed])).split())

@@ -1,26 +1,21 @@
-"""Calls to the Kubernetes API with the operator's kubeconfig.
-
-The official client loads the credentials and makes the connection pool. Its generated models are passed
-over: they cannot ask for metadata alone, and cost more CPU than the patch does.
-"""
+"""Calls to the Kubernetes API with the operator's kubeconfig."""
 
 import copy
 import json
-import os
+import ssl
 import threading
 import time
-from pathlib import Path
+import warnings
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import unquote, urlencode, urlsplit
 
 import urllib3
-import yaml
-from kubernetes import config as kubeconfig
-from kubernetes.client.configuration import Configuration
-from kubernetes.client.rest import RESTClientObject
 
-from kmsplugin import __version__
+from kmsplugin import __version__, tls
+from kmsplugin.cluster.api import kubeconfig
 from kmsplugin.cluster.api.access import KubeAccess
+from kmsplugin.cluster.api.credentials import Credential, Credentials, authority_of
+from kmsplugin.cluster.api.proxies import proxy_for
 from kmsplugin.core.errors import ConfigError, KmsError
 
 _TIMEOUT = urllib3.Timeout(connect=5, read=70)
@@ -72,14 +67,24 @@ class _Pace:
 
 
 class Kube:
+    """One apiserver's address, with the kubeconfig's credentials. Many threads may use it."""
+
     def __init__(self, access: KubeAccess) -> None:
-        self._settings = _load(access)
-        self._settings.connection_pool_maxsize = access.parallel + 1
-        self._pool = RESTClientObject(self._settings).pool_manager
+        target = kubeconfig.load(access)
+        self._cluster, self._source = target.cluster, target.cluster_source
+        self.server = self._cluster.server.rstrip("/")
+        if not _is_url(self.server, ("https", "http")):
+            raise self._source.error("server must be a URL such as https://10.0.0.1:6443")
+        self._ca = authority_of(target)
+        if self._ca and self._cluster.insecure_skip_tls_verify and self.server.startswith("https:"):
+            raise self._source.error("it has both certificate-authority and insecure-skip-tls-verify")
+        self._credentials = Credentials(target)
+        self._tls_name = self._cluster.tls_server_name
+        self._connections = access.parallel + 1
         self._pace = _Pace(access.qps)
-        self._credentials = threading.Lock()
         self._pauses: tuple[float, ...] = _PAUSES
-        self.server: str = self._settings.host.rstrip("/")
+        self._pools: dict[object, urllib3.PoolManager] = {}
+        self._pool(self._credentials.current())
 
     def at(self, server: str, tls_name: str | None = None) -> "Kube":
         """The same credentials on a new connection, which a balancer may lead to another apiserver."""
@@ -87,10 +92,9 @@ class Kube:
         other.server = (server if "://" in server else f"https://{server}").rstrip("/")
         if self.server.startswith("https://") and not other.server.startswith("https://"):
             raise ConfigError(f"--server {server} would send your credentials in the clear; use https://")
-        settings = copy.copy(self._settings)
-        settings.tls_server_name = tls_name or settings.tls_server_name
-        other._pool = RESTClientObject(settings).pool_manager
-        other._pauses = ()
+        if not _is_url(other.server, ("https", "http")):
+            raise ConfigError(f"--server {server} is no URL such as https://10.0.0.1:6443")
+        other._tls_name, other._pauses, other._pools = tls_name or self._tls_name, (), {}
         return other
 
     def cancel(self) -> None:
@@ -98,7 +102,8 @@ class Kube:
         self._pace.cancelled.set()
 
     def close(self) -> None:
-        self._pool.clear()
+        for pool in self._pools.values():
+            pool.clear()
 
     def get(self, path: str, accept: str = "application/json", **query: object) -> dict[str, Any]:
         given = {name: value for name, value in query.items() if value}
@@ -124,23 +129,23 @@ class Kube:
         self, method: str, path: str, headers: dict[str, str] | None = None, body: bytes | None = None
     ) -> urllib3.BaseHTTPResponse:
         """Every request made here is safe to repeat."""
-        pauses, throttled = iter(self._pauses), 0
+        pauses, throttled, renewed = iter(self._pauses), 0, False
         while True:
             self._pace.wait()
+            credential = self._credentials.current()
             try:
-                response: urllib3.BaseHTTPResponse = self._pool.urlopen(
+                response = self._pool(credential).urlopen(
                     method,
                     self.server + path,
                     body=body,
-                    headers=self._headers(headers),
+                    headers=self._headers(credential, headers or {}),
+                    redirect=False,
                     retries=False,
                     timeout=_TIMEOUT,
                 )
             except (urllib3.exceptions.HTTPError, OSError) as error:
-                if isinstance(error, urllib3.exceptions.SSLError):
-                    raise Untrusted(f"cannot reach {self.server}: {_cause(error)}") from None
-                if (pause := next(pauses, None)) is None:
-                    raise Unreachable(f"cannot reach {self.server}: {_cause(error)}") from None
+                if isinstance(error, urllib3.exceptions.SSLError) or (pause := next(pauses, None)) is None:
+                    raise self._unreachable(error) from None
                 time.sleep(pause)
                 continue
             if response.status < 300:
@@ -151,33 +156,68 @@ class Kube:
             elif response.status in (409, 502, 503, 504) and (pause := next(pauses, None)) is not None:
                 time.sleep(pause)
             elif response.status == 401:
-                raise KmsError(f"{self.server} rejects the kubeconfig's credentials; have they expired?")
+                if renewed or not self._credentials.renew(credential):
+                    raise KmsError(f"{self.server} rejects the kubeconfig's user; have its credentials expired?")
+                renewed = True
             else:
                 raise ApiError(response)
 
-    def _headers(self, headers: dict[str, str] | None) -> dict[str, str]:
-        with self._credentials:  # Asking may run the kubeconfig's exec plugin.
-            auth = {entry["key"]: entry["value"] for entry in self._settings.auth_settings().values()}
-        return {"User-Agent": f"kmsplugin/{__version__}", **auth, **(headers or {})}
+    def _headers(self, credential: Credential, given: dict[str, str]) -> Any:
+        headers = urllib3.HTTPHeaderDict({"User-Agent": f"kmsplugin/{__version__}", **given})
+        if credential.authorization:
+            headers["Authorization"] = credential.authorization
+        for name, value in self._credentials.impersonation:
+            headers.add(name, value.decode("latin-1"))  # Which http.client turns back into the same bytes.
+        return headers
+
+    def _proxy(self) -> str | None:
+        proxy = self._cluster.proxy_url or proxy_for(self.server)
+        if proxy and not _is_url(proxy, ("http", "https", "socks5")):
+            name = "proxy-url" if self._cluster.proxy_url else "the proxy in HTTPS_PROXY or HTTP_PROXY"
+            raise self._source.error(f"{name} must be an http, https or socks5 URL")
+        return proxy
+
+    def _pool(self, credential: Credential) -> urllib3.PoolManager:
+        """A client certificate belongs to a connection, so a new one gets a pool of its own."""
+        if pool := self._pools.get(credential.pair):
+            return pool
+        options: dict[str, Any] = {"maxsize": self._connections}
+        if self.server.startswith("https:"):
+            options["ssl_context"] = context = tls.client_context(self._ca, credential.pair, ConfigError)
+            options |= {"server_hostname": self._tls_name} if self._tls_name else {}
+            if self._cluster.insecure_skip_tls_verify:
+                context.check_hostname, options["cert_reqs"] = False, ssl.CERT_NONE
+                warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+        if (proxy := self._proxy()) is None:
+            pool = urllib3.PoolManager(**options)
+        elif proxy.startswith("socks5:"):
+            from urllib3.contrib.socks import SOCKSProxyManager
+
+            pool = SOCKSProxyManager(proxy.replace("socks5:", "socks5h:", 1), **options)
+        else:
+            login = unquote(urlsplit(proxy).netloc.rpartition("@")[0])
+            pool = urllib3.ProxyManager(
+                proxy, proxy_headers=urllib3.make_headers(proxy_basic_auth=login or None), **options
+            )
+        return self._pools.setdefault(credential.pair, pool)
+
+    def _unreachable(self, error: Exception) -> Unreachable:
+        through = f" through the proxy {urlsplit(proxy).netloc.rpartition('@')[2]}" if (proxy := self._proxy()) else ""
+        kind = Untrusted if isinstance(error, urllib3.exceptions.SSLError) else Unreachable
+        fields = "; check certificate-authority, tls-server-name and the client certificate" * (kind is Untrusted)
+        return kind(f"cannot reach {self.server}{through}: {_cause(error)}{fields}")
 
 
-def _load(access: KubeAccess) -> Any:
-    path = str(access.kubeconfig or os.environ.get("KUBECONFIG") or Path.home() / ".kube/config")
-    settings = Configuration()
+def _is_url(text: str, schemes: tuple[str, ...]) -> bool:
     try:
-        kubeconfig.load_kube_config(path, access.context, client_configuration=settings, persist_config=False)
-    except OSError as error:
-        raise ConfigError(f"cannot read kubeconfig {path}: {error.strerror}") from None
-    except (kubeconfig.ConfigException, yaml.YAMLError, ValueError, TypeError, AttributeError) as error:
-        # Other messages may quote the file, credentials included.
-        missing = [name for name in path.split(os.pathsep) if not Path(name).expanduser().exists()]
-        cause = "there is no such file" if missing else "it is not valid, or lacks the context, a user or a file"
-        kind = "" if missing else f" ({type(error).__name__})"
-        raise ConfigError(f"cannot use kubeconfig {path}: {cause}{kind}; name one with --kubeconfig") from None
-    return settings
+        url = urllib3.util.parse_url(text)
+    except ValueError:
+        return False
+    return text.partition("://")[0] in schemes and bool(url.host)
 
 
 def _cause(error: BaseException) -> str:
     while error.__cause__ or error.__context__:
         error = error.__cause__ or error.__context__ or error
-    return str(getattr(error, "verify_message", None) or getattr(error, "strerror", None) or type(error).__name__)
+    words = (getattr(error, name, None) for name in ("verify_message", "reason", "strerror"))
+    return str(next(filter(None, words), None) or ("no answer" if isinstance(error, TimeoutError) else error))

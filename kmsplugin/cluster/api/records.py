@@ -16,7 +16,6 @@ from kmsplugin.cluster.encryption.rules import Rules
 from kmsplugin.cluster.facts import Keys, digest
 from kmsplugin.cluster.leases import LEASES
 from kmsplugin.cluster.node.processes import same_start
-from kmsplugin.store.resources import Resource
 
 _LEASE = "kmsplugin"
 _ANNOTATION = "v1.node.kmsplugin.internal/"
@@ -73,10 +72,7 @@ def read_records(kube: Kube) -> list[Record]:
     for name, text in (pair for item in items for pair in item["metadata"].get("annotations", {}).items()):
         if name.startswith(_ANNOTATION):
             with contextlib.suppress(ValueError):  # One that cannot be read proves nothing, which is safe.
-                record = msgspec.json.decode(text, type=Record)
-                for resource in record.rules.by_name if record.rules else ():
-                    Resource.parse(resource)
-                records.append(record)
+                records.append(msgspec.json.decode(text, type=Record))
     return records
 
 

@@ -16,8 +16,8 @@ from kmsplugin.cluster.encryption.document import (
     kms_name,
     listens_at,
     providers_of,
-    refusals,
 )
+from kmsplugin.cluster.encryption.validation import Dialect, refusals, secret_of
 from kmsplugin.core.errors import ConfigError
 from kmsplugin.store.resources import Resource
 
@@ -37,6 +37,7 @@ def add_plugin(
     rules: Sequence[Rule],
     chosen: Sequence[Resource],
     address: SocketAddress,
+    dialect: Dialect,
     *,
     name: str | None = None,
     mode: Mode = "write",
@@ -44,9 +45,11 @@ def add_plugin(
     old_providers: bool = True,
 ) -> Edit:
     """Without `identity` or `old_providers`, our rule stops reading with those. Other rules keep theirs."""
-    for refusal in refusals(rules):
+    for refusal in refusals(rules, dialect):
         raise ConfigError(f"the apiserver would refuse the existing file: {refusal}")
     ours = _our_provider(rules, address, name)
+    for refusal in (each for one in chosen for each in refusals([Rule((one,), (ours,))], dialect)):
+        raise ConfigError(f"the apiserver would refuse that: {refusal}")
     rules = [
         Rule(rule.resources, tuple(ours if kms_name(p) == kms_name(ours) else p for p in rule.providers))
         for rule in rules
@@ -71,7 +74,7 @@ def add_plugin(
     notes += [f"{resource} keeps its own rule, without kmsplugin" for rule in kept for resource in rule.resources]
     for at in range(len(kept) + 1):
         result = [*kept[:at], *pins, Rule(listed, tuple(providers)), *kept[at:]]
-        if not any(refusals(result)):
+        if not any(refusals(result, dialect)):
             return Edit(result, notes)
     raise ConfigError("no order of the rules keeps each from being masked; name more resources with --resource")
 
@@ -81,8 +84,8 @@ def _our_provider(rules: Sequence[Rule], address: SocketAddress, name: str | Non
     existing = [provider for rule in rules for provider in rule.providers if "kms" in provider]
     at_our_socket = next((kms_name(provider) for provider in existing if listens_at(provider, address)), None)
     chosen = name or at_our_socket or DEFAULT_NAME
-    if ":" in chosen or not chosen.strip():
-        raise ConfigError("--name must not be empty or hold a colon")
+    if ":" in chosen or not chosen.strip() or (name and not name.isprintable()):
+        raise ConfigError("--name must not be empty, or hold a colon or a control character")
     settings = {"apiVersion": "v2", "name": chosen, "endpoint": address.endpoint, "timeout": "3s"}
     for provider in existing:
         if kms_name(provider) != chosen:
@@ -139,7 +142,7 @@ def _refuse_clashing_keys(providers: list[ProviderEntry]) -> None:
     """AES-CBC under the wrong key can give garbage rather than an error, so one name must mean one key."""
     secrets: dict[str, object] = {}
     for key in (key for provider in providers for key in provider.get("aescbc", {}).get("keys", ())):
-        if secrets.setdefault(str(key["name"]), key["secret"]) != key["secret"]:
+        if secrets.setdefault(key["name"], secret_of(key)) != secret_of(key):
             raise ConfigError(
                 f"two different aescbc keys are named {key['name']}, so they cannot share a rule; "
                 "move one resource at a time, dropping its old provider before the next"

@@ -1,6 +1,5 @@
 """An EncryptionConfiguration as an apiserver on this node would load it."""
 
-import base64
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +8,7 @@ from pathlib import Path
 from kmsplugin.cluster.encryption import document
 from kmsplugin.cluster.encryption.document import ProviderEntry
 from kmsplugin.cluster.encryption.rules import Rules
+from kmsplugin.cluster.encryption.validation import Dialect, refusals, secret_of
 from kmsplugin.core.errors import ConfigError
 from kmsplugin.core.formats import keyid
 from kmsplugin.store.values import IDENTITY, Provider
@@ -22,10 +22,10 @@ class EncryptionFile:
     keys: Mapping[str, bytes] = field(repr=False)  # Of aescbc, aesgcm and secretbox, by fingerprint.
 
     @classmethod
-    def parse(cls, data: bytes, path: Path, is_ours: Callable[[str], bool]) -> "EncryptionFile":
+    def parse(cls, data: bytes, path: Path, dialect: Dialect, is_ours: Callable[[str], bool]) -> "EncryptionFile":
         """`is_ours` tells whether an endpoint is this node's daemon. Raises ConfigError if the apiserver would."""
         rules = document.parse(data, path)
-        for refusal in document.refusals(rules):
+        for refusal in refusals(rules, dialect):
             raise ConfigError(f"the apiserver would refuse {path}: {refusal}")
         keys: dict[str, bytes] = {}
         by_name: dict[str, tuple[Provider, ...]] = {}
@@ -41,12 +41,12 @@ def _providers(entry: ProviderEntry, is_ours: Callable[[str], bool], keys: dict[
     if kind == "identity":
         yield IDENTITY
     elif kind == "kms":
-        version, endpoint = settings.get("apiVersion", "v1"), str(settings.get("endpoint"))
+        version, endpoint = settings.get("apiVersion") or "v1", settings["endpoint"]
         ours = version == "v2" and is_ours(endpoint)
         yield Provider(f"kms:{version}:{settings.get('name')}", endpoint="" if ours else endpoint)
     else:
         for key in settings["keys"]:
-            secret = base64.b64decode(key["secret"])
+            secret = secret_of(key)
             fingerprint = keyid.fingerprint("provider", secret)
             keys[fingerprint] = secret
             yield Provider(f"{kind}:v1:{key['name']}", fingerprint)

@@ -16,7 +16,7 @@ class Rules:
 
     @property
     def resources(self) -> list[Resource]:
-        return [Resource.parse(name) for name in self.by_name]
+        return [Resource.named(name) for name in self.by_name]
 
     @property
     def all_providers(self) -> list[Provider]:

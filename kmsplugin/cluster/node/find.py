@@ -2,12 +2,15 @@
 
 import contextlib
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kmsplugin.address import SocketAddress
 from kmsplugin.cluster.encryption import document
+from kmsplugin.cluster.encryption.validation import Dialect
 from kmsplugin.cluster.node import processes
+from kmsplugin.cluster.node.k3s import CONFIG as K3S_CONFIG
 from kmsplugin.cluster.node.k3s import read_k3s
 from kmsplugin.cluster.node.manifest import read_manifest
 from kmsplugin.cluster.node.processes import Process
@@ -16,6 +19,7 @@ from kmsplugin.core.errors import ConfigError
 
 _KUBEADM = Path("/etc/kubernetes/manifests/kube-apiserver.yaml")
 _RKE2 = Path("/var/lib/rancher/rke2/agent/pod-manifests/kube-apiserver.yaml")
+_TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _RKE2_KUBECONFIG = Path("/etc/rancher/rke2/rke2.yaml")
 
 
@@ -25,6 +29,12 @@ class Node:
 
     settings: Settings
     process: Process | None
+
+
+def dialect_of(node: Node | None) -> Dialect:
+    flags = node.settings.flags if node else {}
+    gates = dict(re.findall(r"(\w+)\s*=\s*(\w+)", flags.get("feature-gates", "")))
+    return Dialect(gates.get("KMSv1") in _TRUE, flags.get(f"{ENCRYPTION_FLAG}-automatic-reload") in _TRUE)
 
 
 def means_daemon(node: Node | None, endpoint: str, daemon: SocketAddress) -> bool:
@@ -60,7 +70,7 @@ def _from_files(manifest: Path | None) -> Settings | None:
         if os.access(path, os.R_OK):
             return read_manifest(path, _kubeconfig_beside(path))
     try:
-        return read_k3s()
+        return read_k3s() if os.geteuid() == 0 or os.access(K3S_CONFIG, os.R_OK) else None
     except PermissionError:
         return None
 
@@ -88,4 +98,4 @@ def _names_daemon(node: Node, daemon: SocketAddress) -> bool:
     except ConfigError:
         return False
     providers = (provider["kms"] for rule in rules for provider in rule.providers if "kms" in provider)
-    return any(means_daemon(node, str(provider.get("endpoint")), daemon) for provider in providers)
+    return any(means_daemon(node, provider.get("endpoint", ""), daemon) for provider in providers)

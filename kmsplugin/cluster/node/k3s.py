@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from kmsplugin import goyaml
 from kmsplugin.cluster.node.settings import ENCRYPTION_FLAG, Settings, parse_flags
 from kmsplugin.core.errors import ConfigError
-from kmsplugin.files import read_text
 
 CONFIG = Path("/etc/rancher/k3s/config.yaml")
 _DATA = "/var/lib/rancher/k3s"
@@ -44,13 +42,10 @@ def read_k3s(config: Path = CONFIG) -> Settings | None:
 
 
 def _mapping(path: Path) -> dict[str, Any]:
-    try:
-        document = yaml.safe_load(read_text(path, "k3s's config", ConfigError)) or {}
-    except yaml.YAMLError:
-        document = None
+    document = goyaml.read(path, "k3s's config") or {}
     if not isinstance(document, dict):
         raise ConfigError(f"{path} is not a YAML mapping")
-    return {str(name): value for name, value in document.items()}
+    return document
 
 
 def _listed(value: object) -> list[object]:

@@ -5,11 +5,11 @@ import shlex
 from pathlib import Path
 
 import msgspec
-import yaml
 
+from kmsplugin import goyaml
 from kmsplugin.cluster.node.settings import Mount, Settings, parse_flags
+from kmsplugin.config import shapes
 from kmsplugin.core.errors import ConfigError
-from kmsplugin.files import read_text
 
 
 class _VolumeMount(msgspec.Struct, rename="camel"):
@@ -50,10 +50,10 @@ class _Pod(msgspec.Struct):
 
 def read_manifest(path: Path, kubeconfig: Path) -> Settings:
     try:
-        spec = msgspec.convert(yaml.safe_load(read_text(path, "the apiserver's manifest", ConfigError)), _Pod).spec
+        spec = shapes.convert(goyaml.read(path, "the apiserver's manifest"), _Pod).spec
         commands = [(container, parse_flags(_words(container))) for container in spec.containers]
-    except (yaml.YAMLError, ValueError):
-        raise ConfigError(f"{path} is not a Pod's manifest") from None
+    except ValueError as error:
+        raise ConfigError(f"{path} is not a Pod's manifest: {error}") from None
     hosts = {volume.name: Path(volume.host_path.path) for volume in spec.volumes if volume.host_path}
     for container, flags in commands:
         if "etcd-servers" in flags:

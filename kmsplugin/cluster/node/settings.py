@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kmsplugin.address import SocketAddress
-from kmsplugin.store.etcd import EtcdLogin
+from kmsplugin.store.dialer import EtcdLogin
 
 ENCRYPTION_FLAG = "encryption-provider-config"
-_LISTS = ("etcd-servers", "etcd-servers-overrides")
+_LISTS = ("etcd-servers", "etcd-servers-overrides", "feature-gates")
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Settings:
 
     @property
     def etcd_login(self) -> EtcdLogin:
-        return EtcdLogin(*map(self.file_of, ("etcd-cafile", "etcd-certfile", "etcd-keyfile")))
+        return EtcdLogin(self.file_of("etcd-cafile"), self.file_of("etcd-certfile"), self.file_of("etcd-keyfile"))
 
     @property
     def address(self) -> str:
