@@ -32,6 +32,12 @@ class Secret:
     value: str = field(repr=False)
     stamp: Stamp
 
+    def is_current(self, path: Path) -> bool:
+        try:
+            return _stamp(path.stat()) == self.stamp
+        except OSError:
+            return False
+
 
 def read_text(path: Path, what: str, error: type[KmsError] = Unavailable, limit: int = _MAX_BYTES) -> str:
     return _decode(read_bytes(path, what, error, limit), path, what, error)
@@ -70,7 +76,11 @@ def _read(path: Path, what: str, error: type[KmsError], limit: int) -> tuple[byt
         raise error(f"cannot read {what} {path}: {cause.strerror}") from None
     if len(data) > limit:
         raise error(f"{what} {path} is over {limit >> 10:,} KiB; is it the right file?")
-    return data, (info.st_dev, info.st_ino, info.st_mtime_ns, info.st_size)
+    return data, _stamp(info)
+
+
+def _stamp(info: os.stat_result) -> Stamp:
+    return info.st_dev, info.st_ino, info.st_mtime_ns, info.st_size
 
 
 def _decode(data: bytes, path: Path, what: str, error: type[KmsError]) -> str:

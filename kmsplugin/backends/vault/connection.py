@@ -1,6 +1,5 @@
 """Requests to a Vault cluster, with nothing taken from the environment unasked."""
 
-import json
 import os
 import ssl
 import time
@@ -8,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import quote, urlsplit
+
+import msgspec
 
 from kmsplugin import tls
 from kmsplugin.backends.vault.reply import Reply
@@ -95,7 +96,7 @@ class Connection:
         raise (Busy if busy else Unavailable)("; ".join(dict.fromkeys(map(str, errors))))
 
     def _ask(self, server: Server, request: Request, headers: Mapping[str, str], deadline: float) -> Reply:
-        method, body = ("GET", None) if request.body is None else ("POST", json.dumps(request.body).encode())
+        method, body = ("GET", None) if request.body is None else ("POST", msgspec.json.encode(request.body))
         path, patience = f"/v1/{quote(request.path)}", deadline - time.monotonic()
         for redirects in range(_MOST_REDIRECTS + 1):
             try:

@@ -7,14 +7,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from typing import Annotated
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from kmsplugin.backends.vault.connection import Connection, Request
 from kmsplugin.backends.vault.reply import Reply
 from kmsplugin.config.schema import AgentAuth, AppRoleAuth, Auth, CertAuth, JwtAuth, TokenAuth, UserpassAuth
 from kmsplugin.core.errors import Busy, Denied, Unavailable
-from kmsplugin.files import read_secret, read_text
+from kmsplugin.files import Secret, read_secret, read_text
 
 NEVER = float("inf")
 # Vault locks an AppRole or a user after five failed logins, and forgets failures after 15 quiet minutes.
@@ -28,7 +29,7 @@ class _TokenData(Struct):
 
 
 class _Grant(Struct):
-    client_token: str = ""
+    client_token: Annotated[str, Meta(pattern=r"^[!-~]*\Z")] = ""
     lease_duration: float = 0
     renewable: bool = False
 
@@ -59,6 +60,7 @@ class Login:
         self._clock = clock
         self._lock = threading.Lock()
         self._lease: _Lease | None = None
+        self._file: Secret | None = None
         self._rejection: _Rejection | None = None
         self.tokens = 0  # How many it has had, so that a caller can tell when the token has changed.
         self._futile_pause = 0.0
@@ -130,6 +132,7 @@ class Login:
 
     def _replace(self, refused: str, *, dead: bool) -> str:
         if isinstance(self._auth, TokenAuth):
+            self._file = None  # A rewrite within one tick of the clock leaves a file's stamp as it was.
             return self._from_file(self._auth).token
         if self._lease is None or (dead and self._lease.token == refused):
             self._lease = None
@@ -142,8 +145,11 @@ class Login:
         return self._lease.token
 
     def _from_file(self, auth: TokenAuth) -> _Lease:
+        if self._lease is not None and self._file is not None and self._file.is_current(auth.token_file):
+            return self._lease
         try:
-            token = read_secret(auth.token_file, "token file").value
+            file = read_secret(auth.token_file, "token file")
+            token = file.value
             if not token.isascii() or not set(token).isdisjoint(" \"'`{") or token.startswith("VAULT_TOKEN="):
                 raise Unavailable(
                     f"token file {auth.token_file} must hold the bare token, with no quotes or other text"
@@ -155,6 +161,7 @@ class Login:
         if self._lease is None or self._lease.token != token:
             self._lease = self._look_up(token)
             self.tokens += 1
+        self._file = file
         return self._lease
 
     def _look_up(self, token: str) -> _Lease:

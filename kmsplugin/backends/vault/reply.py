@@ -1,6 +1,5 @@
 """What Vault answered, and what that means. No error here holds a secret or a control code."""
 
-import json
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -26,7 +25,7 @@ class Reply:
     @classmethod
     def of(cls, response: Response, server: str) -> "Reply":
         try:
-            body = json.loads(response.body) if response.status != 204 else {"errors": []}
+            body = msgspec.json.decode(response.body) if response.status != 204 else {"errors": []}
         except (ValueError, RecursionError):
             body = None
         if not isinstance(body, dict) or not ("errors" in body or "request_id" in body):
@@ -34,7 +33,8 @@ class Reply:
             wants_tls = b"HTTP request to an HTTPS server" in response.body[:200]
             cause = "the server wants https://" if wants_tls else "the answer is not Vault's; check the address"
             return cls(502 if response.status in _PASSING else 0, f"HTTP {response.status}, {cause}", {}, server)
-        listed = body.get("errors") or []
+        if not (listed := body.get("errors")):
+            return cls(response.status, "", body, server)
         errors = " ".join(" ".join(map(str, listed if isinstance(listed, list) else [listed])).split())
         return cls(response.status, printable(errors.removeprefix("1 error occurred: * ")[:300]), body, server)
 

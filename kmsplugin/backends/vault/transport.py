@@ -1,19 +1,18 @@
 """HTTP to one server, with a limit on the whole time and size of each exchange.
 
-It is http.client on a socket of our own. The timeouts of requests and urllib3 are for each read, so a reply that
-drips never ends; and they add a millisecond to every call.
+The timeouts of requests, urllib3 and http.client are for each read, so a reply that drips never ends; and their
+parsing is a good part of what a miss costs. So llhttp parses the replies, from a socket of our own.
 """
 
-import http.client
-import io
 import socket
 import ssl
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 from urllib.parse import urlsplit
+
+import httptools
 
 MAX_REPLY_BYTES = 8 << 20
 
@@ -33,30 +32,30 @@ class Response:
     body: bytes = field(repr=False)
 
 
-class _TimedSocket(io.RawIOBase):
-    """The part of a socket that http.client uses. Every wait on it ends at one deadline."""
+class _Collector:
+    """Takes the parser's callbacks for one reply."""
 
-    def __init__(self, raw: socket.socket, deadline: float) -> None:
-        self._raw, self._deadline = raw, deadline
-        self._request = b""
+    def __init__(self) -> None:
+        self.parser = httptools.HttpResponseParser(self)
+        self.chunks: list[bytes] = []
+        self.location = b""
+        self.status = 0
+        self.framed = self.complete = self.keep = False
 
-    def sendall(self, data: bytes) -> None:
-        self._request += data  # The head and the body leave together.
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        self.framed |= name in (b"content-length", b"transfer-encoding")
+        if name == b"location":
+            self.location = value
 
-    def makefile(self, mode: str) -> io.BufferedReader:
-        self._raw.settimeout(_left(self._deadline))
-        self._raw.sendall(self._request)
-        return io.BufferedReader(self)
+    def on_headers_complete(self) -> None:
+        self.status, self.keep = self.parser.get_status_code(), self.parser.should_keep_alive()
 
-    def readable(self) -> bool:
-        return True
+    def on_body(self, chunk: bytes) -> None:
+        self.chunks.append(chunk)
 
-    def readinto(self, buffer: Any) -> int:
-        self._raw.settimeout(_left(self._deadline))
-        return self._raw.recv_into(buffer)
-
-    def close(self) -> None:
-        """The server decides whether the real socket is kept."""
+    def on_message_complete(self) -> None:
+        self.complete = self.status >= 200
 
 
 class Server:
@@ -65,6 +64,9 @@ class Server:
     def __init__(self, address: str, tls: Callable[[], ssl.SSLContext]) -> None:
         self.address = address
         self._url = urlsplit(address)
+        unix = self._url.scheme == "unix"
+        self._host = "localhost" if unix else self._url.netloc.encode("idna").decode()
+        self._prefix = "" if unix else self._url.path
         self._tls = tls
         self._idle: deque[socket.socket] = deque()
 
@@ -72,18 +74,20 @@ class Server:
         self, method: str, path: str, headers: Mapping[str, str], body: bytes | None, deadline: float, *, reuse: bool
     ) -> Response:
         """Raises OSError. With `reuse`, a kept connection is tried first, so the request may arrive twice."""
+        # Callers give a path and headers that are already printable ASCII.
+        lines = [f"{method} {self._prefix}{path} HTTP/1.1", f"Host: {self._host}", *map(": ".join, headers.items())]
+        lines += [] if body is None else [f"Content-Length: {len(body)}"]
+        request = "\r\n".join([*lines, "", ""]).encode("ascii") + (body or b"")
         while True:
             kept = self._take_idle() if reuse else None
             raw = kept or self._connect(deadline)
             try:
-                response, keep = self._exchange_on(raw, method, path, headers, body, deadline)
+                response, keep = self._exchange_on(raw, request, deadline)
             except BaseException as error:
                 raw.close()
                 # Vault, or a balancer before it, may close a kept connection just as we use it.
                 if kept and isinstance(error, ConnectionError | ssl.SSLEOFError):
                     continue
-                if isinstance(error, http.client.HTTPException) and not isinstance(error, OSError):
-                    raise OSError(0, "the answer is cut short, or is not HTTP") from None
                 raise
             if keep:
                 self._idle.append(raw)
@@ -101,26 +105,23 @@ class Server:
         except IndexError:
             return None
 
-    def _exchange_on(
-        self,
-        raw: socket.socket,
-        method: str,
-        path: str,
-        headers: Mapping[str, str],
-        body: bytes | None,
-        deadline: float,
-    ) -> tuple[Response, bool]:
-        unix = self._url.scheme == "unix"
-        connection = http.client.HTTPConnection("localhost")
-        connection.sock = _TimedSocket(raw, deadline)
-        host = "localhost" if unix else self._url.netloc
-        connection.request(method, path if unix else self._url.path + path, body, {"Host": host, **headers})
-        reply = connection.getresponse()
-        if (reply.length or 0) > MAX_REPLY_BYTES or len(data := reply.read(MAX_REPLY_BYTES + 1)) > MAX_REPLY_BYTES:
-            raise TooLarge
-        if reply.length:
-            raise http.client.IncompleteRead(b"")
-        return Response(reply.status, reply.getheader("Location", ""), data), not reply.will_close
+    def _exchange_on(self, raw: socket.socket, request: bytes, deadline: float) -> tuple[Response, bool]:
+        raw.settimeout(_left(deadline))
+        raw.sendall(request)
+        reply, size = _Collector(), 0
+        while not reply.complete:
+            raw.settimeout(_left(deadline))
+            if not (data := raw.recv(1 << 16)):
+                if reply.status and not reply.framed:
+                    break  # The end of the connection is the end of such a reply.
+                raise ConnectionResetError(0, "the connection was closed before the answer was whole")
+            if (size := size + len(data)) > MAX_REPLY_BYTES:
+                raise TooLarge
+            try:
+                reply.parser.feed_data(data)
+            except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+                raise OSError(0, "the answer is not HTTP") from None
+        return Response(reply.status, reply.location.decode("latin-1"), b"".join(reply.chunks)), reply.keep
 
     def _connect(self, deadline: float) -> socket.socket:
         url, raw = self._url, None
