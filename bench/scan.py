@@ -1,7 +1,8 @@
-"""`verify` beside etcdctl's bare read, its memory, and what it costs etcd."""
+"""`verify` and `snapshot verify` beside etcd's own tools, their memory, and what a scan costs etcd."""
 
 import contextlib
 import os
+import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,9 +11,9 @@ from statistics import median
 from bench.measure import Scores, beside, megabytes, peak_megabytes, seconds
 from tests.harness.kube import Etcd
 from tests.harness.plugin import COMMAND, Plugin
-from tests.harness.processes import Process, tool
+from tests.harness.processes import Process, run, tool
 
-FEW, MANY, SIZE = 5000, 50000, 4000
+FEW, MANY, SIZE = 5000, 50000, 3800
 LARGE, LARGE_SIZE = 400, 1_000_000
 
 
@@ -27,6 +28,7 @@ class ScanBench:
         etcd = self._new_etcd("small")
         self._fill(etcd, range(FEW), SIZE)
         few = self._peak(etcd)
+        etcd.ctl("snapshot", "save", small := self._folder / "small.db")
         self._fill(etcd, range(FEW, MANY), SIZE)
         many = self._peak(etcd)
         figure = f"{many:.1f} MB = {many / few:.2f}x that of {FEW} ({few:.1f} MB)"
@@ -39,8 +41,32 @@ class ScanBench:
             ours.append(seconds(lambda: self._node.run("verify", *etcd.flags)))
         figure, met = beside(median(ours), etcdctl=median(theirs)), median(ours) <= 1.5 * median(theirs)
         self._scores.show(f"verify, {MANY} Secrets of 4 KB", figure, target="1.5x etcdctl", met=met)
+        etcd.ctl("snapshot", "save", large := self._folder / "large.db")
         etcd.process.kill()
+        self._snapshots(small, large)
         self._gentleness(self._new_etcd("large"))
+
+    def _snapshots(self, small: Path, large: Path) -> None:
+        def verify(file: Path) -> list[str | Path]:
+            return [COMMAND, "snapshot", "verify", file, "--keyring", self._node.keyring]
+
+        def restore() -> None:
+            Etcd(self._folder / "restored", large).process.kill()
+
+        times: dict[str, list[float]] = {"small": [], "large": [], "restore": []}
+        for _ in range(5):
+            times["small"].append(seconds(lambda: run(*verify(small))))
+            times["large"].append(seconds(lambda: run(*verify(large))))
+            times["restore"].append(seconds(restore))
+            shutil.rmtree(self._folder / "restored")
+        few, ours, theirs = (median(each) for each in times.values())
+        work = f"snapshot verify, {MANY} Secrets in {large.stat().st_size / 1e6:.0f} MB"
+        self._scores.show(work, beside(ours, restore=theirs), target="1x restore and start", met=ours <= theirs)
+        grown = large.stat().st_size / small.stat().st_size
+        figure = f"{ours / few:.1f}x that of {FEW}, for {grown:.1f}x the file"
+        self._scores.show("Its time", figure, target="no faster than the file", met=ours / few <= grown)
+        peak = peak_megabytes(Process(verify(large), self._folder / "run.log"), "RssAnon")
+        self._scores.show("Its anonymous memory", f"{peak:.1f} MB", target="100 MB", met=peak <= 100)
 
     def _gentleness(self, etcd: Etcd) -> None:
         self._fill(etcd, range(LARGE), LARGE_SIZE)

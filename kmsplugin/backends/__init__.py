@@ -41,7 +41,7 @@ def open_backend(config: BackendConfig, pins: RejectedPins) -> Backend:
 
             return Pkcs11Backend(config, pins)
         case RecoveryConfig():
-            from kmsplugin.backends.recovery import RecoveryBackend
+            from kmsplugin.backends.recovery.backend import RecoveryBackend
 
             return RecoveryBackend(config.key_file)
 

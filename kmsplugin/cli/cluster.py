@@ -117,34 +117,33 @@ def check(
 
 @click.command(epilog=example("kmsplugin verify --all"))
 @with_wanted
-@click.option(
-    "--recovery-key",
-    type=FILE,
-    metavar="FILE",
-    help="Prove that this key alone opens every object, in every resource unless some are named.",
+@options.recovery_keys(
+    "Prove that this key alone opens every object, in every resource unless some are named. Repeat it for shares."
 )
 @click.option("--allow-empty", is_flag=True, help="Pass even if a resource has no objects.")
 @with_cluster()
 @json_flag
 @with_source
 def verify(
-    source: Source, where: "Where", wanted: "Wanted", recovery_key: Path | None, allow_empty: bool, as_json: bool
+    source: Source, where: "Where", wanted: "Wanted", recovery_keys: tuple[Path, ...], allow_empty: bool, as_json: bool
 ) -> int:
     """Prove from etcd what protects each object.
 
     Exits 1 unless every chosen object is under the active key, and would open after a restart. What it could not see
     of the cluster is listed, and does not fail it; for a gate, use `kmsplugin check`.
     """
-    from kmsplugin.backends.recovery import read_key
+    from kmsplugin.backends.recovery.keyfile import read_keys
     from kmsplugin.client import Daemon
     from kmsplugin.cluster.jobs import verify
     from kmsplugin.cluster.survey import Survey
 
-    if recovery_key is None:
+    if not recovery_keys:
         address = source.address()
         result = verify.verify(Survey(where, address, tell), Daemon(address), wanted, allow_empty=allow_empty)
     else:
-        key, address = read_key(recovery_key), Config().address
+        (key, *more), address = read_keys(recovery_keys), Config().address
+        if more:
+            raise click.UsageError("A drill is of one recovery key: give it whole, or give its shares.")
         with contextlib.suppress(ConfigError):  # A drill needs no config. The socket only helps to find the apiserver.
             address = source.address()
         result = verify.drill(Survey(where, address, tell), wanted.named, key, allow_empty=allow_empty)

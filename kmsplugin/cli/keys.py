@@ -12,7 +12,7 @@ from kmsplugin.backends import open_admin, open_backend, with_operator_token
 from kmsplugin.backends.pins import RejectedPins
 from kmsplugin.cli import options
 from kmsplugin.cli.options import FILE, VERSION, example, json_flag, stack, token_file, with_cluster, with_source
-from kmsplugin.cli.output import moment, print_json, print_table, say, tell
+from kmsplugin.cli.output import moment, opened_snapshot, print_json, print_table, say, tell
 from kmsplugin.config.load import Source
 from kmsplugin.config.schema import Config, RecoveryConfig
 from kmsplugin.core.backend import Kek
@@ -117,11 +117,21 @@ def _role(backend: BackendReport, key: KeyReport) -> str:
 @key.command(epilog=example("kmsplugin key retire 1"))
 @click.argument("version", type=VERSION, required=False)
 @_place
+@click.option(
+    "--keep-for", type=FILE, metavar="FILE", multiple=True, help="Refuse a key that this snapshot needs. Repeatable."
+)
 @options.wait("6m")
 @with_cluster()
 @_common
 def retire(
-    source: Source, version: int | None, where: "Where", wait: float, place: int, token_file: Path | None, as_json: bool
+    source: Source,
+    version: int | None,
+    keep_for: tuple[Path, ...],
+    where: "Where",
+    wait: float,
+    place: int,
+    token_file: Path | None,
+    as_json: bool,
 ) -> None:
     """Take VERSION out of use, once nothing is or can be stored under it.
 
@@ -129,21 +139,27 @@ def retire(
     object that may now go is named. For a backend that only reads, its newest version or none at all clears the
     whole backend for removal from the config.
     """
+    from kmsplugin.backups.needs import refuse_if_needed
     from kmsplugin.client import Daemon
     from kmsplugin.cluster.jobs import retire
     from kmsplugin.cluster.survey import Survey
 
     config = source.load()
     survey = Survey(where, config.address, tell)
-    survey.open_etcds()
+    stores = survey.open_etcds()
     with contextlib.ExitStack() as stack:
         admin = stack.enter_context(opened_admin(config, token_file, place))
         going = retire.Going.choose(admin, version, writes=place == 1)
+        for file in keep_for:
+            with opened_snapshot(file, stores.etcds[0].prefix) as snapshot:
+                old = refuse_if_needed(snapshot, str(file), going.needed_by)
+            if old:
+                tell(f"Note: {old} old revision(s) in {file} are under this key. A restore does not read them.")
         keyholder: Keyholder = Daemon(config.address)
         if not isinstance(_refreshed(config), Report):
             backends = tuple(with_operator_token(backend, token_file) for backend in config.backend)
             keyholder = stack.enter_context(opened_keys(replace(config, backend=backends)))
-        done = retire.retire(admin, going, survey, keyholder, wait)
+        done = retire.retire(going, survey, keyholder, wait)
     _refreshed(config)
     if as_json:
         print_json(done, ok=True)
@@ -155,23 +171,6 @@ def retire(
             "lacks that key, undo this. `kmsplugin check` tells."
         )
     tell(f"Warning: {retire.BACKUPS}")
-
-
-@click.command(epilog=example("kmsplugin recovery-key /media/offline/recovery.pem"))
-@click.argument("file", type=FILE)
-@json_flag
-def recovery_key(file: Path, as_json: bool) -> None:
-    """Write a new recovery private key to FILE, and print its public key.
-
-    Set the public key as recovery_public_key, and keep FILE off the cluster.
-    """
-    from kmsplugin.backends.recovery import create_key
-
-    public = create_key(file)
-    if as_json:
-        print_json({"public_key": str(public), "recovery_key": public.fingerprint}, ok=True)
-    else:
-        click.echo(public)
 
 
 @contextlib.contextmanager

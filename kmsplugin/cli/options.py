@@ -49,6 +49,8 @@ def _namespace(text: str) -> str:
 
 
 VERSION = Parsed("version", _version)
+RESOURCE = Parsed("resource", Resource.parse)
+NAMESPACE = Parsed("name", _namespace)
 DURATION = Parsed("duration", Duration.parse)
 
 
@@ -127,7 +129,7 @@ def with_wanted(command: Command) -> Command:
         from kmsplugin.cluster.judge.encryption import Wanted
 
         # A recovery drill is about everything, unless some resources are named.
-        default = (EVERYTHING,) if others.get("recovery_key") else () if encrypted else (SECRETS,)
+        default = (EVERYTHING,) if others.get("recovery_keys") else () if encrypted else (SECRETS,)
         return command(
             wanted=Wanted(Selection(resources or default, tuple(dict.fromkeys(namespaces))), encrypted), **others
         )
@@ -139,6 +141,10 @@ def wait(default: str) -> Callable[[Command], Command]:
     return click.option(
         "--wait", type=DURATION, default=default, show_default=True, help="How long to wait for apiservers."
     )
+
+
+def recovery_keys(text: str) -> Callable[[Command], Command]:
+    return click.option("--recovery-key", "recovery_keys", type=FILE, metavar="FILE", multiple=True, help=text)
 
 
 def _tls_option(name: str, text: str) -> Callable[[Command], Command]:
@@ -154,12 +160,12 @@ token_file = click.option(
 resources = click.option(
     "--resource",
     "resources",
-    type=Parsed("resource", Resource.parse),
+    type=RESOURCE,
     multiple=True,
     help="Such as secrets (the default), tokens.example.com, '*.example.com' or '*.*'. Repeatable.",
 )
 namespaces = click.option(
-    "--namespace", "-n", "namespaces", type=Parsed("name", _namespace), multiple=True, help="Only this one. Repeatable."
+    "--namespace", "-n", "namespaces", type=NAMESPACE, multiple=True, help="Only this one. Repeatable."
 )
 kubeconfig = stack(
     click.option("--kubeconfig", type=FILE, metavar="FILE", help="Else $KUBECONFIG, ~/.kube/config or the node's own."),

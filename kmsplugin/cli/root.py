@@ -7,7 +7,7 @@ import os
 import click
 
 from kmsplugin import __version__
-from kmsplugin.cli import cluster, keys, node
+from kmsplugin.cli import cluster, keys, node, recovery, snapshot
 from kmsplugin.cli.options import example
 from kmsplugin.cli.output import print_json, tell
 from kmsplugin.core.errors import ConfigError, KmsError, unexpected
@@ -21,12 +21,13 @@ _OUTPUT_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         node.status,
         node.doctor,
         keys.key,
-        keys.recovery_key,
+        recovery.recovery_key,
         cluster.encryption_config,
         cluster.check,
         cluster.verify,
         cluster.reencrypt,
         cluster.rotate_keys,
+        snapshot.snapshot,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=example("kmsplugin serve --init --keyring keyring.json --socket kms.sock"),

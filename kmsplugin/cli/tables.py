@@ -1,4 +1,4 @@
-"""The results of check, verify and reencrypt, for people."""
+"""The results of the cluster and snapshot commands, for people."""
 
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from kmsplugin.cli.output import print_table, say
 
 if TYPE_CHECKING:
+    from kmsplugin.backups.needs import Needs
     from kmsplugin.cluster.jobs.check import Evidence
     from kmsplugin.cluster.jobs.reencrypt import Result
     from kmsplugin.cluster.jobs.rows import Row
@@ -38,6 +39,26 @@ def print_evidence(evidence: "Evidence") -> None:
     else:
         verdict = "FAILED" if any(finding.status == "failed" for finding in evidence.findings) else "NOT PROVEN"
         say(f"{verdict}: {'do not make this change yet' if evidence.change else 'see each cure above'}.")
+
+
+def print_needs(needs: "Needs") -> None:
+    say(f"{needs.file}: {needs.kind}, revision {needs.revision}")
+    if needs.keys:
+        rows = [(use.provider, use.key_id or "-", use.objects, use.old_revisions) for use in needs.keys]
+        print_table(("PROVIDER", "KEY ID", "OBJECTS", "OLD REVISIONS"), rows)
+    needed = dict.fromkeys(use.key_id or use.provider for use in needs.keys if use.objects)
+    say(f"A restore needs {', '.join(needed) or 'no key'}.")
+    if exposed := [row for row in needs.plaintext if row.sensitive]:
+        counts = [(row.resource, row.objects, row.old_revisions, row.leftovers) for row in exposed]
+        print_table(("IN PLAINTEXT", "OBJECTS", "OLD REVISIONS", "IN FREE SPACE"), counts)
+    if any(row.old_revisions or row.leftovers for row in exposed):
+        say("Old plaintext stays until etcd is compacted and defragmented; see docs/backups.md.")
+    if others := [row.resource for row in needs.plaintext if not row.sensitive]:
+        say(f"Only ever in plaintext: {', '.join(others)}.")
+    if needs.free_bytes:
+        say(f"Note: {needs.free_bytes:,} bytes of free space are not blank, and may hold pieces of any old value.")
+    for caveat in needs.caveats:
+        say(f"Note: {caveat}.")
 
 
 def print_findings(findings: Iterable["Finding"]) -> None:

@@ -49,6 +49,8 @@ def quoted(text: str, limit: int = 200) -> str:
 
 def printable(text: str) -> str:
     """Spells out control codes, so that text from a server or a file cannot steer a terminal. Line ends stay."""
+    if text.replace("\n", "").isprintable():
+        return text
     return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
 
 

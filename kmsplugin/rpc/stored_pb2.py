@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akmsplugin/rpc/stored.proto\x12\x10kmsplugin.stored\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd3\x01\n\x0f\x45ncryptedObject\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06key_id\x18\x02 \x01(\t\x12\x13\n\x0bwrapped_dek\x18\x03 \x01(\x0c\x12G\n\x0b\x61nnotations\x18\x04 \x03(\x0b\x32\x32.kmsplugin.stored.EncryptedObject.AnnotationsEntry\x12\x10\n\x08\x64\x65k_type\x18\x05 \x01(\x05\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"I\n\x0bTypedObject\x12*\n\x04type\x18\x01 \x01(\x0b\x32\x1c.kmsplugin.stored.ObjectType\x12\x0e\n\x06object\x18\x02 \x01(\x0c\"/\n\nObjectType\x12\x13\n\x0b\x61pi_version\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\"\x9f\x01\n\x08Metadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\x12\x0b\n\x03uid\x18\x05 \x01(\t\x12\x36\n\x06labels\x18\x0b \x03(\x0b\x32&.kmsplugin.stored.Metadata.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"`\n\x05Lease\x12,\n\x08metadata\x18\x01 \x01(\x0b\x32\x1a.kmsplugin.stored.Metadata\x12)\n\x04spec\x18\x02 \x01(\x0b\x32\x1b.kmsplugin.stored.LeaseSpec\";\n\tLeaseSpec\x12.\n\nrenew_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestampb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akmsplugin/rpc/stored.proto\x12\x10kmsplugin.stored\x1a\x1fgoogle/protobuf/timestamp.proto\"\xd3\x01\n\x0f\x45ncryptedObject\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06key_id\x18\x02 \x01(\t\x12\x13\n\x0bwrapped_dek\x18\x03 \x01(\x0c\x12G\n\x0b\x61nnotations\x18\x04 \x03(\x0b\x32\x32.kmsplugin.stored.EncryptedObject.AnnotationsEntry\x12\x10\n\x08\x64\x65k_type\x18\x05 \x01(\x05\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"I\n\x0bTypedObject\x12*\n\x04type\x18\x01 \x01(\x0b\x32\x1c.kmsplugin.stored.ObjectType\x12\x0e\n\x06object\x18\x02 \x01(\x0c\"/\n\nObjectType\x12\x13\n\x0b\x61pi_version\x18\x01 \x01(\t\x12\x0c\n\x04kind\x18\x02 \x01(\t\"\xe9\x02\n\x08Metadata\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rgenerate_name\x18\x02 \x01(\t\x12\x11\n\tnamespace\x18\x03 \x01(\t\x12\x0b\n\x03uid\x18\x05 \x01(\t\x12\x36\n\x06labels\x18\x0b \x03(\x0b\x32&.kmsplugin.stored.Metadata.LabelsEntry\x12@\n\x0b\x61nnotations\x18\x0c \x03(\x0b\x32+.kmsplugin.stored.Metadata.AnnotationsEntry\x12\'\n\x06owners\x18\r \x03(\x0b\x32\x17.kmsplugin.stored.Owner\x12\x12\n\nfinalizers\x18\x0e \x03(\t\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"#\n\x05Owner\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"\xb6\x01\n\x06Secret\x12,\n\x08metadata\x18\x01 \x01(\x0b\x32\x1a.kmsplugin.stored.Metadata\x12\x30\n\x04\x64\x61ta\x18\x02 \x03(\x0b\x32\".kmsplugin.stored.Secret.DataEntry\x12\x0c\n\x04type\x18\x03 \x01(\t\x12\x11\n\timmutable\x18\x05 \x01(\x08\x1a+\n\tDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xa3\x02\n\tConfigMap\x12,\n\x08metadata\x18\x01 \x01(\x0b\x32\x1a.kmsplugin.stored.Metadata\x12\x33\n\x04\x64\x61ta\x18\x02 \x03(\x0b\x32%.kmsplugin.stored.ConfigMap.DataEntry\x12@\n\x0b\x62inary_data\x18\x03 \x03(\x0b\x32+.kmsplugin.stored.ConfigMap.BinaryDataEntry\x12\x11\n\timmutable\x18\x04 \x01(\x08\x1a+\n\tDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a\x31\n\x0f\x42inaryDataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"`\n\x05Lease\x12,\n\x08metadata\x18\x01 \x01(\x0b\x32\x1a.kmsplugin.stored.Metadata\x12)\n\x04spec\x18\x02 \x01(\x0b\x32\x1b.kmsplugin.stored.LeaseSpec\";\n\tLeaseSpec\x12.\n\nrenew_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestampb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,6 +36,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCRYPTEDOBJECT_ANNOTATIONSENTRY']._serialized_options = b'8\001'
   _globals['_METADATA_LABELSENTRY']._loaded_options = None
   _globals['_METADATA_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_METADATA_ANNOTATIONSENTRY']._loaded_options = None
+  _globals['_METADATA_ANNOTATIONSENTRY']._serialized_options = b'8\001'
+  _globals['_SECRET_DATAENTRY']._loaded_options = None
+  _globals['_SECRET_DATAENTRY']._serialized_options = b'8\001'
+  _globals['_CONFIGMAP_DATAENTRY']._loaded_options = None
+  _globals['_CONFIGMAP_DATAENTRY']._serialized_options = b'8\001'
+  _globals['_CONFIGMAP_BINARYDATAENTRY']._loaded_options = None
+  _globals['_CONFIGMAP_BINARYDATAENTRY']._serialized_options = b'8\001'
   _globals['_ENCRYPTEDOBJECT']._serialized_start=82
   _globals['_ENCRYPTEDOBJECT']._serialized_end=293
   _globals['_ENCRYPTEDOBJECT_ANNOTATIONSENTRY']._serialized_start=243
@@ -45,11 +53,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OBJECTTYPE']._serialized_start=370
   _globals['_OBJECTTYPE']._serialized_end=417
   _globals['_METADATA']._serialized_start=420
-  _globals['_METADATA']._serialized_end=579
-  _globals['_METADATA_LABELSENTRY']._serialized_start=534
-  _globals['_METADATA_LABELSENTRY']._serialized_end=579
-  _globals['_LEASE']._serialized_start=581
-  _globals['_LEASE']._serialized_end=677
-  _globals['_LEASESPEC']._serialized_start=679
-  _globals['_LEASESPEC']._serialized_end=738
+  _globals['_METADATA']._serialized_end=781
+  _globals['_METADATA_LABELSENTRY']._serialized_start=684
+  _globals['_METADATA_LABELSENTRY']._serialized_end=729
+  _globals['_METADATA_ANNOTATIONSENTRY']._serialized_start=731
+  _globals['_METADATA_ANNOTATIONSENTRY']._serialized_end=781
+  _globals['_OWNER']._serialized_start=783
+  _globals['_OWNER']._serialized_end=818
+  _globals['_SECRET']._serialized_start=821
+  _globals['_SECRET']._serialized_end=1003
+  _globals['_SECRET_DATAENTRY']._serialized_start=960
+  _globals['_SECRET_DATAENTRY']._serialized_end=1003
+  _globals['_CONFIGMAP']._serialized_start=1006
+  _globals['_CONFIGMAP']._serialized_end=1297
+  _globals['_CONFIGMAP_DATAENTRY']._serialized_start=960
+  _globals['_CONFIGMAP_DATAENTRY']._serialized_end=1003
+  _globals['_CONFIGMAP_BINARYDATAENTRY']._serialized_start=1248
+  _globals['_CONFIGMAP_BINARYDATAENTRY']._serialized_end=1297
+  _globals['_LEASE']._serialized_start=1299
+  _globals['_LEASE']._serialized_end=1395
+  _globals['_LEASESPEC']._serialized_start=1397
+  _globals['_LEASESPEC']._serialized_end=1456
 # @@protoc_insertion_point(module_scope)

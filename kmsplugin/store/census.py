@@ -56,6 +56,12 @@ def chosen_entries(store: Store, selection: Selection | None) -> Iterator[tuple[
                 yield resource, entry
 
 
+def resource_finder(prefix: str) -> Callable[[bytes], Resource]:
+    """As `name_of`, for the resource alone, and fast enough for every key of a large store."""
+    in_folder = functools.lru_cache(1024)(lambda folder: name_of(folder + b"/", prefix).resource)
+    return lambda etcd_key: in_folder(etcd_key.rpartition(b"/")[0])
+
+
 def name_of(etcd_key: bytes, prefix: str) -> ObjectName:
     key = etcd_key.decode(errors="backslashreplace")
     if key.startswith(prefix):

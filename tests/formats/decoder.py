@@ -8,9 +8,11 @@ from urllib.parse import quote
 
 from cryptography.hazmat.primitives import hashes, hpke, serialization
 from cryptography.hazmat.primitives.asymmetric import padding
+from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF, HKDFExpand
 
 
 def hkdf(secret, info):
@@ -89,3 +91,20 @@ def recover_dek(pem, key_id, ciphertext, annotations):
     assert value[0] == 1
     suite = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
     return suite.decrypt(value[1:], private, info=f"kmsplugin/v1/recovery\0{key_id}\0".encode() + ciphertext)
+
+
+def recover_dek_post_quantum(pem, key_id, ciphertext, annotations):
+    body = base64.b64decode("".join(pem.splitlines()[1:-1]))
+    seeds = hashlib.shake_256(body[:32]).digest(96)
+    halves = MLKEM768PrivateKey.from_seed_bytes(seeds[:64]), X25519PrivateKey.from_private_bytes(seeds[64:])
+    fingerprint = fp("recovery", b"".join(half.public_key().public_bytes_raw() for half in halves))[:8]
+    assert body[32:].hex() == fingerprint and key_id.endswith(f"+r{fingerprint}")
+    value = annotations["recovery.kmsplugin.internal"]
+    assert value[0] == 2 and len(value) == 1 + 1120 + 32 + 16
+    suite = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+    info = f"kmsplugin/v2/recovery\0{key_id}\0".encode() + ciphertext
+    return suite.decrypt(value[1:], hpke.MLKEM768X25519PrivateKey(*halves), info=info)
+
+
+def open_object(dek, data, etcd_key):
+    return gcm(HKDFExpand(hashes.SHA256(), 32, data[:32]).derive(dek))(data[32:], etcd_key)

@@ -1,17 +1,19 @@
 """What a release has stored opens in every later one."""
 
 import json
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.formats import decoder
-from tests.harness.plugin import DEK, refusal, save_secret
+from tests.harness.plugin import DEK, cli, refusal, save_secret
+from tests.harness.processes import ROOT
 from tests.harness.vault import TransitKey
 
 FILES = {path.stem: json.loads(path.read_text()) for path in Path(__file__).with_name("vectors").glob("*.json")}
-RECOVERY = FILES.pop("recovery")
+RECOVERY, POST_QUANTUM, SHARES = (FILES.pop(name) for name in ("recovery", "post-quantum", "shares"))
 KEKS = {
     "local": lambda file: decoder.local_keks(file["keyring"]),
     "vault": lambda file: decoder.vault_keks(file["backup"]),
@@ -79,3 +81,44 @@ def test_a_decoder_written_from_the_docs_opens_each_good_vector(kind):
         assert decoder.open_dek(keks, each.key_id, each.ciphertext).hex() == vector["plaintext"]
         if each.annotations:
             assert decoder.recover_dek(RECOVERY["private_key"], **vars(each)).hex() == vector["plaintext"]
+
+
+def test_post_quantum_vectors_open_with_the_recovery_key_with_the_kek_and_by_the_docs(new_plugin):
+    rescuer, holder = new_plugin(), new_plugin()
+    key_file = save_secret(rescuer.folder / "recovery.pem", POST_QUANTUM["private_key"])
+    rescuer.configure(rescuer.local, {"type": "recovery", "key_file": key_file}).start("--init")
+    holder.keyring.write_text(FILES["local"]["keyring"])
+    holder.configure(recovery_public_key=POST_QUANTUM["public_key"]).start()
+    assert len(POST_QUANTUM["vectors"]) >= 6
+    for vector in POST_QUANTUM["vectors"]:
+        if "error" in vector:
+            assert refusal(rescuer.decrypt, stored(vector))[0] == vector["error"], vector["name"]
+            continue
+        by_the_docs = decoder.recover_dek_post_quantum(POST_QUANTUM["private_key"], **vars(stored(vector)))
+        opened = {rescuer.decrypt(stored(vector)), holder.decrypt(stored(vector)), by_the_docs}
+        assert opened == {bytes.fromhex(vector["plaintext"])}
+    new = holder.encrypt()
+    assert (
+        decoder.recover_dek_post_quantum(POST_QUANTUM["private_key"], new.key_id, new.ciphertext, new.annotations)
+        == DEK
+    )
+
+
+@pytest.mark.parametrize(("kind", "key"), [("x25519", RECOVERY), ("post-quantum", POST_QUANTUM)])
+def test_frozen_shares_give_their_key(folder, kind, key):
+    joins = [f"--join={save_secret(folder / str(at), text)}" for at, text in enumerate(SHARES[kind][1:])]
+    assert cli("recovery-key", folder / "key.pem", *joins).stdout.strip() == key["public_key"]
+    assert (folder / "key.pem").read_text() == key["private_key"]
+
+
+def test_the_worked_example_is_right():
+    block = (ROOT / "docs/formats.md").read_text().partition("### A worked example")[2].split("```")[1]
+    given = {
+        name: "".join(value.split()) for name, value in re.findall(r"^(\w[\w ]*?) += (.*(?:\n  +.*)*)", block, re.M)
+    }
+    keyring = json.dumps({"keys": [{"version": 1, "key": given["KEK"]}]})
+    dek = decoder.open_dek(decoder.local_keks(keyring), given["key id"], bytes.fromhex(given["ciphertext"]))
+    assert dek.hex() == given["DEK"]
+    assert (
+        decoder.open_object(dek, bytes.fromhex(given["data"]), given["etcd key"].encode()).decode() == given["object"]
+    )

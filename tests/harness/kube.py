@@ -28,6 +28,7 @@ class Etcd:
     def __init__(self, folder, snapshot=None, beside=None):
         """An apiserver has one certificate for all of its etcds, so a second one goes `beside` the first."""
         folder.mkdir()
+        self.folder = folder
         # Its CA file holds only an intermediate CA, which etcdctl and kubectl take, so every test shows that we do.
         self.root_ca = beside.root_ca if beside else Authority(folder, "root")
         self.ca = beside.ca if beside else Authority(folder, parent=self.root_ca)

@@ -32,13 +32,15 @@ def own_network():
 
 
 class KubeadmNode:
-    def __init__(self, folder, number, first=None):
+    def __init__(self, folder, number, first=None, own_etcd=False):
         """The first node has the etcd. Later ones get its CAs, as `kubeadm join` would hand them over."""
         self.folder, self.name, self.address = folder, f"cp-{number}", f"192.0.2.{number}"
         self.etc = folder / "etc/kubernetes"
         self.manifest = self.etc / "manifests/kube-apiserver.yaml"
         self.processes = {}
-        (self.etc / "enc").mkdir(parents=True)
+        self.lib = folder / "lib"
+        for each in (self.etc / "enc", self.etc.with_name("kmsplugin"), self.lib / "kmsplugin"):
+            each.mkdir(parents=True)
         run(tool("ip"), "address", "add", f"{self.address}/32", "dev", "lo")
         if first:
             for name in ("ca.crt", "ca.key", "sa.key", "sa.pub", "etcd/ca.crt", "etcd/ca.key"):
@@ -48,7 +50,7 @@ class KubeadmNode:
         # The same path on every node, as on real ones.
         self.plugin.configure(socket="/run/kmsplugin/kms.sock")
         self.render()
-        for phase in ("certs all", "kubeconfig all", *([] if first else ["etcd local"])):
+        for phase in ("certs all", "kubeconfig all", *([] if first and not own_etcd else ["etcd local"])):
             self._kubeadm(phase)
 
     def render(self, arguments=None, volumes=()):
@@ -79,7 +81,8 @@ class KubeadmNode:
         layers = f"lowerdir={self.folder}/etc:/etc"
         script = (
             f"hostname {self.name} && mount -t overlay -o {layers} overlay /etc"
-            f" && mount --bind {self.etc} /etc/kubernetes"
+            f" && mount --bind {self.etc} /etc/kubernetes && mount --bind {self.folder}/etc/kmsplugin /etc/kmsplugin"
+            f" && mount --bind {self.lib} /var/lib"
             f" && mount -t tmpfs tmpfs /run && mkdir /run/kmsplugin && mount --bind {self.plugin.folder} /run/kmsplugin"
             ' && exec "$@"'
         )
@@ -100,10 +103,7 @@ class KubeadmNode:
         ]
         if name == "etcd":
             # The etcd here is older than kubeadm's, and lacks two of its flags.
-            flags = [
-                flag for flag in flags if not flag.startswith(("--feature-gates", "--watch-progress", "--data-dir"))
-            ]
-            flags.append(f"--data-dir={self.folder}/etcd")
+            flags = [flag for flag in flags if not flag.startswith(("--feature-gates", "--watch-progress"))]
         if name in self.processes:
             self.processes[name].kill()
         self.processes[name] = Process([*self.inside, tool(program), *flags], self.folder / f"{name}.log")

@@ -13,9 +13,9 @@ from kmsplugin.cluster.survey import Survey
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import ConfigError, KmsError
 from kmsplugin.core.keyadmin import KeyAdmin, find_id, find_version
-from kmsplugin.store.opening import Opener
+from kmsplugin.store.opening import Opener, Protection
 
-BACKUPS = "etcd backups taken before the last rewrite still need this key. Keep it for as long as you keep them."
+BACKUPS = "etcd backups taken before the last rewrite still need this key. `kmsplugin snapshot keys` tells which."
 _CLEARED = (
     "Nothing was changed. The backend {name} may now leave the config: on each node, "
     "`kmsplugin check --next-config FILE` confirms the file without it."
@@ -35,6 +35,7 @@ class Retirement:
 class Going:
     """The keys that would go: some versions of a backend, or all of one that only reads."""
 
+    admin: KeyAdmin
     keks: tuple[Kek, ...]
     newest: Kek | None  # What to hand to the backend's `retire`. None if the whole backend goes.
 
@@ -43,17 +44,20 @@ class Going:
         listing = admin.list_keys()
         kek = find_version(listing.keys, version) if version else None
         if not writes and (kek is None or listing.active is None or kek.version >= listing.active.version):
-            return cls(listing.keys, None)
+            return cls(admin, listing.keys, None)
         if kek is None:
             raise ConfigError("name a version; only a backend that just reads, chosen with --backend, can go whole")
         active = listing.require_active()
         if kek.version >= active.version:
             state = "the active key" if kek.version == active.version else "staged, and other nodes may write with it"
             raise KmsError(f"{kek.id} is {state}; only a version older than the active one can retire")
-        return cls(admin.retired_with(kek), kek)
+        return cls(admin, admin.retired_with(kek), kek)
+
+    def needed_by(self, protection: Protection) -> Kek | None:
+        return self.admin.named_by(protection.key_id, protection.transit_version, self.keks)
 
 
-def retire(admin: KeyAdmin, going: Going, survey: Survey, keyholder: Keyholder, wait: float) -> Retirement:
+def retire(going: Going, survey: Survey, keyholder: Keyholder, wait: float) -> Retirement:
     """The survey's etcds are open already."""
     began, ids = time.monotonic(), {kek.id for kek in going.keks}
     setup = survey.setup(keyholder)
@@ -65,7 +69,7 @@ def retire(admin: KeyAdmin, going: Going, survey: Survey, keyholder: Keyholder, 
     def scan() -> Facts:
         # Every key, under any prefix: two clusters may share one etcd and one KEK. Nothing needs opening.
         scanned = survey.scan(facts, setup, None, Opener(lambda provider, wrapped: None))
-        uses = retirement.uses(scanned, lambda each: admin.named_by(each.key_id, each.transit_version, going.keks))
+        uses = retirement.uses(scanned, going.needed_by)
         _refuse([*uses, *retirement.storage(scanned)])
         return scanned
 
@@ -83,7 +87,7 @@ def retire(admin: KeyAdmin, going: Going, survey: Survey, keyholder: Keyholder, 
     facts = scan()
     if going.newest is not None:
         survey.record(facts, replace(setup.plan.keys, holds=setup.plan.keys.holds - ids))
-    message = admin.retire(going.newest) if going.newest else _CLEARED.format(name=admin.name)
+    message = going.admin.retire(going.newest) if going.newest else _CLEARED.format(name=going.admin.name)
     scanned = sum(batch.count for batch in facts.batches)
     return Retirement([kek.id for kek in going.keks], scanned, message, retirement.unwatched(facts))
 

@@ -7,6 +7,7 @@ from kmsplugin.cluster.facts import Facts
 from kmsplugin.cluster.judge.findings import Finding
 from kmsplugin.store import layout
 from kmsplugin.store.census import Batch
+from kmsplugin.store.opening import Protection
 from kmsplugin.store.values import IDENTITY, KMS_V2
 
 _RESTORE_KEY = "give this node the key: copy the newest keyring, keep or put back its backend, or undo its retirement"
@@ -53,6 +54,26 @@ def lost(facts: Facts) -> Iterator[Finding]:
             cure = "have the apiserver rewrite them with `kmsplugin reencrypt`, once recovery_public_key is this key's"
             cure = _RESTORE_OBJECT if protection.outcome == "damaged" else cure
             yield Finding("failed", "opens", f"{describe(batch)} do not open: {protection.problem}", cure)
+
+
+def in_backup(facts: Facts) -> Iterator[Finding]:
+    """For the objects of a snapshot, where a key that was not at hand is a failure like any other."""
+    for batch in facts.batches:
+        if (protection := batch.protection).outcome != "opens":
+            problem = protection.problem or f"they are under {protection.provider}"
+            yield Finding("failed", "opens", f"{describe(batch)} do not open: {problem}", backup_cure(protection))
+
+
+def backup_cure(protection: Protection) -> str:
+    if protection.outcome == "damaged":
+        return "try another backup"
+    if protection.ours:
+        return (
+            "give --keyring or its archive, --recovery-key, or a --config that has the key; undo a retirement in Vault"
+        )
+    if protection.provider.startswith("kms:"):
+        return "only the plugin that wrote it can open it, so restore with that plugin"
+    return "give the apiserver's file of that time with --encryption-config"
 
 
 def open_elsewhere(facts: Facts) -> Iterator[Finding]:
