@@ -13,7 +13,11 @@ RUN /opt/kmsplugin/bin/pip install --no-cache-dir --no-deps /src \
 
 FROM ${BASE}
 COPY --from=build /opt/kmsplugin /opt/kmsplugin
-RUN install -d -o 65532 -g 65532 /run/kmsplugin \
+# tpm2-tools opens a sealed keyring.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends tpm2-tools \
+ && rm -r /var/lib/apt/lists/* \
+ && install -d -o 65532 -g 65532 /run/kmsplugin \
  && install -d -o 65532 -g 65532 -m 700 /var/lib/kmsplugin
 ENV PATH=/opt/kmsplugin/bin:/usr/local/bin:/usr/bin:/bin
 USER 65532:65532

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from kmsplugin.core.errors import KmsError, Unavailable
 
@@ -41,6 +41,12 @@ class Secret:
 
 def read_text(path: Path, what: str, error: type[KmsError] = Unavailable, limit: int = _MAX_BYTES) -> str:
     return _decode(read_bytes(path, what, error, limit), path, what, error)
+
+
+def read_text_from(stream: BinaryIO, what: str) -> str:
+    if len(data := stream.read(_MAX_BYTES + 1)) > _MAX_BYTES:
+        raise KmsError(f"{what} on standard input is over {_MAX_BYTES >> 10:,} KiB; is it the right file?")
+    return _decode(data, Path("on standard input"), what, KmsError)
 
 
 def read_secret(path: Path, what: str) -> Secret:

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from tests.harness import cluster, hsm, kube
 from tests.harness.plugin import Plugin
 from tests.harness.relay import Relay
+from tests.harness.swtpm import Swtpm
 from tests.harness.vault import TransitKey, Vault
 
 settings.register_profile(
@@ -22,6 +23,7 @@ for name in list(os.environ):
     if name.startswith(("VAULT_", "ETCD", "KUBE")) or name in ("KMSPLUGIN_CONFIG", "NOTIFY_SOCKET"):
         del os.environ[name]
 os.environ["KUBECONFIG"] = os.devnull + "/none"
+os.environ["TPM2TOOLS_TCTI"] = f"device:{os.devnull}/none"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 
 
@@ -116,6 +118,14 @@ def tpm(new_folder):
     token = hsm.Tpm(new_folder("tpm"))
     yield token
     token.process.kill()
+
+
+@pytest.fixture
+def new_swtpm(new_folder):
+    chips = []
+    yield lambda: chips.append(Swtpm(new_folder("tpm"))) or chips[-1]
+    for chip in chips:
+        chip.process.kill()
 
 
 @pytest.fixture

@@ -4,15 +4,20 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from kmsplugin.backends.pins import RejectedPins
 from kmsplugin.config.schema import BackendConfig, LocalConfig, Pkcs11Config, RecoveryConfig, TokenAuth, VaultConfig
 from kmsplugin.core.backend import Backend
-from kmsplugin.core.errors import KmsError
+from kmsplugin.core.errors import ConfigError, KmsError
 from kmsplugin.core.formats import keyid
+from kmsplugin.core.formats.recovery import PrivateKey, PublicKey
 from kmsplugin.core.keyadmin import KeyAdmin
+
+if TYPE_CHECKING:
+    from kmsplugin.backends.local.admin import LocalAdmin
 
 
 def name_of(config: BackendConfig) -> str:
@@ -26,12 +31,13 @@ def with_operator_token(config: BackendConfig, token_file: Path | None) -> Backe
     return replace(config, auth=TokenAuth(token_file)) if token_file and isinstance(config, VaultConfig) else config
 
 
-def open_backend(config: BackendConfig, pins: RejectedPins) -> Backend:
+def open_backend(config: BackendConfig, pins: RejectedPins, recovery_keys: Sequence[PrivateKey] = ()) -> Backend:
+    """`recovery_keys` open a sealed keyring in place of its TPM."""
     match config:
         case LocalConfig():
             from kmsplugin.backends.local.backend import LocalBackend
 
-            return LocalBackend(config.keyring)
+            return LocalBackend(config.keyring, config.tpm, recovery_keys)
         case VaultConfig():
             from kmsplugin.backends.vault.backend import VaultBackend
 
@@ -46,12 +52,12 @@ def open_backend(config: BackendConfig, pins: RejectedPins) -> Backend:
             return RecoveryBackend(config.key_file)
 
 
-def open_admin(config: LocalConfig | VaultConfig | Pkcs11Config, pins: RejectedPins) -> KeyAdmin:
+def open_admin(
+    config: LocalConfig | VaultConfig | Pkcs11Config, pins: RejectedPins, recovery: PublicKey | None = None
+) -> KeyAdmin:
     match config:
         case LocalConfig():
-            from kmsplugin.backends.local.admin import LocalAdmin
-
-            return LocalAdmin(config.keyring)
+            return open_keyring(config, recovery)
         case VaultConfig():
             from kmsplugin.backends.vault.admin import VaultAdmin
 
@@ -60,6 +66,17 @@ def open_admin(config: LocalConfig | VaultConfig | Pkcs11Config, pins: RejectedP
             from kmsplugin.backends.pkcs11.admin import Pkcs11Admin
 
             return Pkcs11Admin(config, pins)
+
+
+def open_keyring(
+    config: BackendConfig, recovery: PublicKey | None, recovery_keys: Sequence[PrivateKey] = ()
+) -> "LocalAdmin":
+    """For what only a keyring can do."""
+    from kmsplugin.backends.local.admin import LocalAdmin
+
+    if not isinstance(config, LocalConfig):
+        raise ConfigError(f"this is for a local keyring, and the backend is {name_of(config)}")
+    return LocalAdmin(config, recovery, recovery_keys)
 
 
 class BackendPool:

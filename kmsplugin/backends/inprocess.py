@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kmsplugin.backends import open_backend
 from kmsplugin.backends.pins import RejectedPins
 from kmsplugin.config.schema import Config
 from kmsplugin.core.calls import Deadline
 from kmsplugin.core.formats.envelope import WrappedDek
+from kmsplugin.core.formats.recovery import PrivateKey
 from kmsplugin.core.policy import Hooks
 from kmsplugin.core.report import Report
 from kmsplugin.core.service import KeyService
@@ -35,10 +36,14 @@ class InProcessKeys:
 
 
 @contextlib.contextmanager
-def in_process_keys(config: Config, pins: RejectedPins) -> Iterator[InProcessKeys]:
+def in_process_keys(
+    config: Config, pins: RejectedPins, recovery_keys: Sequence[PrivateKey] = ()
+) -> Iterator[InProcessKeys]:
     logging.getLogger("kmsplugin").addHandler(logging.NullHandler())  # The report says all that the log would.
     with contextlib.ExitStack() as stack:
-        backends = [stack.enter_context(contextlib.closing(open_backend(each, pins))) for each in config.backend]
+        backends = [
+            stack.enter_context(contextlib.closing(open_backend(each, pins, recovery_keys))) for each in config.backend
+        ]
         runner = stack.enter_context(asyncio.Runner())
         switchboard = Switchboard(backends, config.policy, Hooks())
         runner.run(switchboard.start())

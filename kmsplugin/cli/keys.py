@@ -1,16 +1,16 @@
 """Commands that make, list and retire keys."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 from msgspec.structs import replace
 
-from kmsplugin.backends import open_admin, open_backend, with_operator_token
+from kmsplugin.backends import open_admin, open_backend, open_keyring, with_operator_token
 from kmsplugin.backends.pins import RejectedPins
-from kmsplugin.cli import options
+from kmsplugin.cli import keyring, options
 from kmsplugin.cli.options import FILE, VERSION, example, json_flag, stack, token_file, with_cluster, with_source
 from kmsplugin.cli.output import moment, opened_snapshot, print_json, print_table, say, tell
 from kmsplugin.config.load import Source
@@ -18,6 +18,7 @@ from kmsplugin.config.schema import Config, RecoveryConfig
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import ConfigError, KmsError, NoWritingKey
 from kmsplugin.core.formats import keyid
+from kmsplugin.core.formats.recovery import PrivateKey
 from kmsplugin.core.keyadmin import KeyAdmin
 from kmsplugin.core.lineup import unique_names
 from kmsplugin.core.report import BackendReport, KeyReport, Report
@@ -27,29 +28,23 @@ if TYPE_CHECKING:
     from kmsplugin.cluster.survey import Where
 
 _common = stack(token_file, json_flag, with_source)
-_place = click.option(
-    "--backend",
-    "place",
-    type=click.IntRange(1),
-    default=1,
-    metavar="N",
-    help="The config's Nth backend, in place of the first, which writes.",
-)
 
 
-@click.group(epilog=example("kmsplugin key rotate"))
+@click.group(commands=[keyring.seal, keyring.export, keyring.import_keys], epilog=example("kmsplugin key rotate"))
 def key() -> None:
-    """Make, list, rotate and retire KEKs. No command destroys one."""
+    """Make, list, rotate, seal, carry and retire KEKs. No command destroys one."""
 
 
 @key.command(epilog=example("kmsplugin key init --token-file ~/.vault-token"))
-@_place
+@click.option("--tpm", is_flag=True, help="Seal the keyring to this machine's TPM. It needs recovery_public_key.")
+@options.backend_place
 @_common
-def init(source: Source, place: int, token_file: Path | None, as_json: bool) -> None:
+def init(source: Source, tpm: bool, place: int, token_file: Path | None, as_json: bool) -> None:
     """Make the first key, never over an existing one."""
     config = source.load()
     with opened_admin(config, token_file, place) as admin:
-        _announce(config, admin, admin.init(), "Made", as_json)
+        maker = open_keyring(options.backend_at(config, place), config.recovery) if tpm else None
+        _announce(config, admin, maker.init(seal=True) if maker else admin.init(), "Made", as_json)
 
 
 @key.command(epilog=example("kmsplugin key rotate --stage"))
@@ -116,7 +111,7 @@ def _role(backend: BackendReport, key: KeyReport) -> str:
 
 @key.command(epilog=example("kmsplugin key retire 1"))
 @click.argument("version", type=VERSION, required=False)
-@_place
+@options.backend_place
 @click.option(
     "--keep-for", type=FILE, metavar="FILE", multiple=True, help="Refuse a key that this snapshot needs. Repeatable."
 )
@@ -175,9 +170,7 @@ def retire(
 
 @contextlib.contextmanager
 def opened_admin(config: Config, token_file: Path | None, place: int = 1) -> Iterator[KeyAdmin]:
-    if place > len(config.backend):
-        raise ConfigError(f"--backend {place}: the config has {len(config.backend)} backend(s)")
-    backend = with_operator_token(config.backend[place - 1], token_file)
+    backend = with_operator_token(options.backend_at(config, place), token_file)
     if isinstance(backend, RecoveryConfig):
         raise ConfigError(
             "a recovery backend has no versions; `kmsplugin recovery-key` makes its key, "
@@ -185,15 +178,17 @@ def opened_admin(config: Config, token_file: Path | None, place: int = 1) -> Ite
         )
     if token_file is not None and getattr(backend, "auth", None) is None:
         raise ConfigError("--token-file is for a vault backend, and this one is not")
-    with contextlib.closing(open_admin(backend, _pins(config))) as admin:
+    with contextlib.closing(open_admin(backend, _pins(config), config.recovery)) as admin:
         yield admin
 
 
-def opened_keys(config: Config) -> contextlib.AbstractContextManager["Keyholder"]:
+def opened_keys(
+    config: Config, recovery_keys: Sequence[PrivateKey] = ()
+) -> contextlib.AbstractContextManager["Keyholder"]:
     """The config's backends, opened by this command itself."""
     from kmsplugin.backends.inprocess import in_process_keys
 
-    return in_process_keys(config, _pins(config))
+    return in_process_keys(config, _pins(config), recovery_keys)
 
 
 def _pins(config: Config) -> RejectedPins:
@@ -222,4 +217,4 @@ def _announce(config: Config, admin: KeyAdmin, kek: Kek, verb: str, as_json: boo
         causes = "".join(f"; {backend.name}: {backend.cause}" for backend in report.backends if backend.cause)
         tell(f"The daemon writes with {report.key_id or 'no key'}{causes}.")
     if admin.copied_by_hand and verb != "Activated":
-        tell("Back the keyring up now, and copy it to every other control-plane node.")
+        tell("Back the keyring up now, and give it to each node: kmsplugin key export | ssh NODE kmsplugin key import")

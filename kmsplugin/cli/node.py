@@ -37,7 +37,7 @@ def serve(source: Source, init: bool) -> None:
         writer = config.backend[0]
         if not isinstance(writer, LocalConfig):
             raise ConfigError("--init makes only a local keyring; for this backend, run `kmsplugin key init`")
-        if kek := LocalAdmin(writer.keyring).init_if_missing():
+        if kek := LocalAdmin(writer).init_if_missing():
             logs.log.warning(f"made {writer.keyring}; back it up", extra={"event": "init", "key_id": kek.id})
     asyncio.run(Daemon(config, source.load, BackendPool()).run())
 

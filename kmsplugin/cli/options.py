@@ -9,7 +9,9 @@ from typing import Any
 import click
 
 from kmsplugin.config.load import Source
+from kmsplugin.config.schema import BackendConfig, Config
 from kmsplugin.config.values import Duration
+from kmsplugin.core.errors import ConfigError
 from kmsplugin.store.resources import EVERYTHING, SECRETS, Resource, Selection
 
 Command = Callable[..., Any]
@@ -147,12 +149,26 @@ def recovery_keys(text: str) -> Callable[[Command], Command]:
     return click.option("--recovery-key", "recovery_keys", type=FILE, metavar="FILE", multiple=True, help=text)
 
 
+def backend_at(config: Config, place: int) -> BackendConfig:
+    if place > len(config.backend):
+        raise ConfigError(f"--backend {place}: the config has {len(config.backend)} backend(s)")
+    return config.backend[place - 1]
+
+
 def _tls_option(name: str, text: str) -> Callable[[Command], Command]:
     return click.option(
         f"--{name}", type=FILE, metavar="FILE", envvar=f"ETCDCTL_{name.upper()}", show_envvar=True, help=text
     )
 
 
+backend_place = click.option(
+    "--backend",
+    "place",
+    type=click.IntRange(1),
+    default=1,
+    metavar="N",
+    help="The config's Nth backend, in place of the first, which writes.",
+)
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 token_file = click.option(
     "--token-file", type=FILE, metavar="FILE", help="A Vault token to use in place of the daemon's login."

@@ -18,6 +18,7 @@ from kmsplugin.cli.tables import print_findings, print_needs
 from kmsplugin.config.load import Source
 from kmsplugin.config.schema import Config, LocalConfig
 from kmsplugin.core.errors import KmsError
+from kmsplugin.core.formats.recovery import PrivateKey
 from kmsplugin.store.resources import EVERYTHING, ObjectName, Resource, Selection
 
 if TYPE_CHECKING:
@@ -27,7 +28,12 @@ if TYPE_CHECKING:
 _prefix = click.option("--etcd-prefix", default="/registry", show_default=True, help="The apiserver's --etcd-prefix.")
 _key_flags = stack(
     click.option(
-        "--keyring", "keyrings", type=FILE, metavar="FILE", multiple=True, help="An archive will do. Repeatable."
+        "--keyring",
+        "keyrings",
+        type=FILE,
+        metavar="FILE",
+        multiple=True,
+        help="An archive will do, and a sealed one with --recovery-key. Repeatable.",
     ),
     options.recovery_keys("A recovery key, or one of its shares. Repeatable."),
     click.option("--encryption-config", type=FILE, metavar="FILE", help="For aescbc, aesgcm and secretbox."),
@@ -53,23 +59,27 @@ def _with_keys(command: Command) -> Command:
         from kmsplugin.backups.keys import BackupKeys
 
         with contextlib.ExitStack() as opened:
-            sources: list[Unwrap] = [key.open for key in read_keys(recovery_keys)]
-            sources += [opened.enter_context(_backends(Config(backend=(LocalConfig(path),)))) for path in keyrings]
+            private = read_keys(recovery_keys)
+            sources: list[Unwrap] = [key.open for key in private]
+            for path in keyrings:
+                sources.append(opened.enter_context(_backends(Config(backend=(LocalConfig(path),)), private)))
             # A key that the user names must stand alone, or a drill could pass on the node's own keys.
             if config or not sources:
-                sources.append(opened.enter_context(_backends(Source(config).load())))
+                sources.append(opened.enter_context(_backends(Source(config).load(), private)))
             return command(keys=BackupKeys(sources, encryption_config), **others)
 
     return wrapper
 
 
 @contextlib.contextmanager
-def _backends(config: Config) -> Iterator["Unwrap"]:
+def _backends(config: Config, recovery_keys: list[PrivateKey]) -> Iterator["Unwrap"]:
     """They are opened when the first DEK needs them, so that a file with none costs no login and no PIN attempt."""
     from kmsplugin.cli.keys import opened_keys
 
     with contextlib.ExitStack() as opened:
-        keyholder = functools.cache(lambda: opened.enter_context(opened_keys(replace(config, key_hierarchy=False))))
+        keyholder = functools.cache(
+            lambda: opened.enter_context(opened_keys(replace(config, key_hierarchy=False), recovery_keys))
+        )
 
         def unwrap(wrapped: "WrappedDek") -> bytes:
             return keyholder().unwrap(wrapped)

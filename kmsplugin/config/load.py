@@ -64,7 +64,8 @@ class Source:
                 raise ConfigError(f"config {path} is empty; restore it, or remove it to have the defaults")
             config = parse(text, path)
         if self.keyring is not None:
-            config = replace(config, backend=(LocalConfig(self.keyring.absolute()),))
+            tpm = next((each.tpm for each in config.backend if isinstance(each, LocalConfig)), None)
+            config = replace(config, backend=(LocalConfig(self.keyring.absolute(), tpm),))
         return config if self.socket is None else replace(config, socket=_spelling(self.address()))
 
     def address(self) -> SocketAddress:

@@ -56,6 +56,7 @@ Auth = AgentAuth | TokenAuth | AppRoleAuth | CertAuth | JwtAuth | UserpassAuth
 
 class LocalConfig(Table, frozen=True, tag_field="type", tag="local"):
     keyring: Path = Path("/var/lib/kmsplugin/keyring.json")
+    tpm: Annotated[str, Meta(pattern=r"^[^\x00-\x1f]{1,255}\Z")] | None = None
 
 
 class VaultConfig(Table, frozen=True, tag_field="type", tag="vault"):

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from kmsplugin.core.errors import NoWritingKey, Unavailable
 from kmsplugin.core.formats.envelope import WrappedDek
@@ -79,6 +79,14 @@ class Backend(Protocol):
         """A secret that depends on the KEK version alone. Asked only of a derivable key."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Unseals(Protocol):
+    """A backend that needs a device only when it starts, and would not notice its loss until the next start."""
+
+    def prove_unsealing(self) -> None:
+        """Raises Unavailable if a start would fail now. The backend goes on working."""
 
 
 class ForeignReader(Protocol):

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
-from kmsplugin.core.backend import Kek
+from kmsplugin.core.backend import Kek, Unseals
 from kmsplugin.core.calls import Deadline
 from kmsplugin.core.errors import BadCiphertext, BadPlaintext, Busy, NoWritingKey, Unavailable, UnknownKey, quoted
 from kmsplugin.core.formats import envelope, keyid
@@ -93,7 +93,10 @@ class KeyService:
 
     async def prove(self, wrapped: WrappedDek, deadline: Deadline) -> bytes:
         """Opens a DEK with no help from memory, as a daemon that has just started would have to."""
-        return await self._unwrap(await self._find(wrapped), wrapped, deadline)
+        route = await self._find(wrapped)
+        if isinstance(backend := route.monitor.backend, Unseals):
+            await route.monitor.requests.call("list", backend.prove_unsealing, deadline)
+        return await self._unwrap(route, wrapped, deadline)
 
     def report(self) -> Report:
         lineup, (healthz, key_id) = self._board.serving, self.status()

@@ -15,6 +15,7 @@ from kmsplugin.core.keyadmin import Finding
 from kmsplugin.core.lineup import shared_id, unique_names
 from kmsplugin.core.messages import CANNOT_DERIVE
 from kmsplugin.core.monitor import PROBE_AAD
+from kmsplugin.core.policy import Policy
 
 MAX_KEY_AGE = timedelta(days=90)
 
@@ -25,7 +26,7 @@ def check_backends(config: Config, pins: RejectedPins) -> Generator[Finding, Non
     names = unique_names([name_of(backend) for backend in config.backend])
     for name, backend in zip(names, config.backend, strict=True):
         findings: list[Finding] = []
-        listings.append(_examine(backend, pins, findings, writes=not listings, hierarchy=config.key_hierarchy))
+        listings.append(_examine(backend, config.policy, pins, findings, writes=not listings))
         yield from (replace(finding, check=f"{name} {finding.check}") for finding in findings)
     ids = [(name, [kek.id for kek in listing.keys]) for name, listing in zip(names, listings, strict=True) if listing]
     if conflict := shared_id(ids):
@@ -36,21 +37,21 @@ def check_backends(config: Config, pins: RejectedPins) -> Generator[Finding, Non
 
 
 def _examine(
-    config: BackendConfig, pins: RejectedPins, findings: list[Finding], *, writes: bool, hierarchy: bool
+    config: BackendConfig, policy: Policy, pins: RejectedPins, findings: list[Finding], *, writes: bool
 ) -> Listing | None:
     mend, listing = "mend that setting; docs/configuration.md lists them", None
     try:
-        admin = None if isinstance(config, RecoveryConfig) else open_admin(config, pins)
+        admin = None if isinstance(config, RecoveryConfig) else open_admin(config, pins, policy.recovery)
         mend = admin.cure if admin else "point key_file at the file that `kmsplugin recovery-key` wrote"
         with contextlib.closing(admin or open_backend(config, pins)) as backend:
             try:
                 listing = backend.list_keys()
-                findings += _check_keys(backend, listing, mend, writes=writes, hierarchy=hierarchy)
+                findings += _check_keys(backend, listing, mend, writes=writes, hierarchy=policy.hierarchy)
             except KmsError as error:
                 findings.append(Finding("failure", "access", str(error), mend))
             # What can be audited without the backend still is, and a failure is not reported twice.
             with contextlib.suppress(KmsError) if listing is None else contextlib.nullcontext():
-                for finding in admin.audit(hierarchy=hierarchy) if admin else ():
+                for finding in admin.audit(hierarchy=policy.hierarchy) if admin else ():
                     findings.append(finding)
     except KmsError as error:
         findings.append(Finding("failure", "settings", str(error), mend))

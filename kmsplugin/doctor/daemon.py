@@ -29,7 +29,7 @@ def check_daemon(address: SocketAddress, report: Report | KmsError, key_id: str 
             )
     missing = list(map(missing_key, report.missing_key_ids))
     for message in missing:
-        mend = "give this node that key: copy the newest keyring, put its backend back, or undo its retirement"
+        mend = "give this node that key: import the newest keyring, put its backend back, or undo its retirement"
         yield Finding("failure", "daemon", message, mend)
     for warning in report.warnings:
         if warning not in missing:

@@ -106,5 +106,21 @@ def recover_dek_post_quantum(pem, key_id, ciphertext, annotations):
     return suite.decrypt(value[1:], hpke.MLKEM768X25519PrivateKey(*halves), info=info)
 
 
+def open_sealed_keyring(text, file_key):
+    file = json.loads(text)
+    assert file["format"] == "kmsplugin-keyring-sealed-v1"
+    content = gcm(file_key)(base64.b64decode(file["keyring"]), b"kmsplugin/v1/keyring")
+    copy = "{public_key}\0{file_key}".format(**file["recovery"])
+    assert content[:32] == hashlib.sha256(copy.encode()).digest()
+    return content[32:].decode()
+
+
+def recover_file_key(text, pem):
+    value = base64.b64decode(json.loads(text)["recovery"]["file_key"])
+    assert value[0] == 1
+    suite = hpke.Suite(hpke.KEM.X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+    return suite.decrypt(value[1:], serialization.load_pem_private_key(pem.encode(), None), b"kmsplugin/v1/keyring")
+
+
 def open_object(dek, data, etcd_key):
     return gcm(HKDFExpand(hashes.SHA256(), 32, data[:32]).derive(dek))(data[32:], etcd_key)

@@ -1,5 +1,6 @@
 """What a release has stored opens in every later one."""
 
+import base64
 import json
 import re
 from pathlib import Path
@@ -13,7 +14,7 @@ from tests.harness.processes import ROOT
 from tests.harness.vault import TransitKey
 
 FILES = {path.stem: json.loads(path.read_text()) for path in Path(__file__).with_name("vectors").glob("*.json")}
-RECOVERY, POST_QUANTUM, SHARES = (FILES.pop(name) for name in ("recovery", "post-quantum", "shares"))
+RECOVERY, POST_QUANTUM, SHARES, SEALED = (FILES.pop(name) for name in ("recovery", "post-quantum", "shares", "sealed"))
 KEKS = {
     "local": lambda file: decoder.local_keks(file["keyring"]),
     "vault": lambda file: decoder.vault_keks(file["backup"]),
@@ -109,6 +110,24 @@ def test_frozen_shares_give_their_key(folder, kind, key):
     joins = [f"--join={save_secret(folder / str(at), text)}" for at, text in enumerate(SHARES[kind][1:])]
     assert cli("recovery-key", folder / "key.pem", *joins).stdout.strip() == key["public_key"]
     assert (folder / "key.pem").read_text() == key["private_key"]
+
+
+@pytest.mark.parametrize(("kind", "key"), [("x25519", RECOVERY), ("post-quantum", POST_QUANTUM)])
+def test_a_frozen_sealed_keyring_opens_with_its_tpm_and_with_its_recovery_key(plugin, new_swtpm, kind, key):
+    plugin.keyring.write_text(SEALED[kind])
+    exported = plugin.run("key", "export", "--recovery-key", save_secret(plugin.folder / "key", key["private_key"]))
+    assert exported.stdout == FILES["local"]["keyring"]
+    (chip := new_swtpm()).process.kill()
+    (chip.state / "tpm2-00.permall").write_bytes(base64.b64decode(SEALED["swtpm_state"]))
+    chip.start()
+    plugin.configure(plugin.local | {"tpm": chip.tcti}).start()
+    good = [vector for vector in FILES["local"]["vectors"] if "plaintext" in vector]
+    assert [plugin.decrypt(stored(vector)).hex() for vector in good] == [vector["plaintext"] for vector in good]
+
+
+def test_the_docs_open_a_sealed_keyring():
+    file_key = decoder.recover_file_key(SEALED["x25519"], RECOVERY["private_key"])
+    assert decoder.open_sealed_keyring(SEALED["x25519"], file_key) == FILES["local"]["keyring"]
 
 
 def test_the_worked_example_is_right():

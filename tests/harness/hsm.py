@@ -4,6 +4,7 @@ from pathlib import Path
 
 from tests.harness.plugin import save_secret
 from tests.harness.processes import CONDA, Process, library, missing, run, tool
+from tests.harness.swtpm import Swtpm
 
 PIN = "pin-271828"
 
@@ -109,26 +110,15 @@ class Remote:
 
 class Tpm(Token):
     def __init__(self, folder):
-        for name in ("state", "store"):
-            (folder / name).mkdir(parents=True)
-        socket = folder / "tpm"
-        env = {
-            "TPM2_PKCS11_TCTI": f"swtpm:path={socket}",
-            "TPM2TOOLS_TCTI": f"swtpm:path={socket}",
+        chip = Swtpm(folder)
+        (folder / "store").mkdir()
+        env = chip.env | {
+            "TPM2_PKCS11_TCTI": chip.tcti,
             "TPM2_PKCS11_STORE": str(folder / "store"),
             "TPM2_PKCS11_BACKEND": "esysdb",
         }
         super().__init__(folder, library("libtpm2_pkcs11.so.1"), env)
-        ptool, flush = tool("tpm2_ptool"), tool("tpm2_flushcontext")
-        self.process = Process(
-            [
-                *(tool("swtpm"), "socket", "--tpm2", "--tpmstate", f"dir={folder / 'state'}"),
-                *("--server", f"type=unixio,path={socket}", "--ctrl", f"type=unixio,path={socket}.ctrl"),
-                *("--flags", "not-need-init,startup-clear"),
-            ],
-            folder / "swtpm.log",
-        )
-        self.process.wait_until(socket.exists, "swtpm listened")
+        self.process, ptool, flush = chip.process, tool("tpm2_ptool"), tool("tpm2_flushcontext")
         run(ptool, "init", "--path", folder / "store", env=env)
         run(flush, "-t", env=env)
         base = (tool("pkcs11-tool"), "--module", self.module, "--so-pin", "so-314159")

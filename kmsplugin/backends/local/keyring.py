@@ -1,14 +1,16 @@
-"""The keyring file's format. docs/formats.md describes it."""
+"""The plain keyring's format. docs/formats.md describes it."""
 
 import base64
 import binascii
+import contextlib
 import json
 import secrets
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -75,10 +77,9 @@ class _Stored(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def decode(text: str, path: Path) -> Keyring:
-    try:
-        document = json.loads(text, object_pairs_hook=without_repeats)
-        kind = document.get("format") if isinstance(document, dict) else None
-        if kind != _FORMAT:
+    with damage_explained(text, path):
+        document = document_of(text)
+        if (kind := document.get("format")) != _FORMAT:
             newer = isinstance(kind, str) and kind.startswith("kmsplugin-keyring-")
             raise Unavailable(f"{path} is {'from a newer kmsplugin' if newer else 'not a kmsplugin keyring'}")
         stored = msgspec.convert(document, _Stored)
@@ -90,6 +91,19 @@ def decode(text: str, path: Path) -> Keyring:
             raise ValueError("it lists no key")
         if stored.active is not None and stored.active not in versions:
             raise ValueError(f"the active version, {stored.active}, is not in it")
+        return Keyring(entries, stored.active)
+
+
+def document_of(text: str) -> dict[str, Any]:
+    document = json.loads(text, object_pairs_hook=without_repeats)
+    return document if isinstance(document, dict) else {}
+
+
+@contextlib.contextmanager
+def damage_explained(text: str, path: Path) -> Iterator[None]:
+    """Turns a parser's error into words that repeat nothing of the file."""
+    try:
+        yield
     except json.JSONDecodeError as error:
         cause = f"it is cut short or not JSON, at line {error.lineno}" if text.strip() else "it is empty"
     except msgspec.ValidationError as error:
@@ -100,7 +114,7 @@ def decode(text: str, path: Path) -> Keyring:
     except ValueError as error:
         cause = str(error)
     else:
-        return Keyring(entries, stored.active)
+        return
     raise Unavailable(f"keyring {path} is damaged: {cause}; restore it from a backup or another node")
 
 

@@ -15,9 +15,9 @@ from kmsplugin.core.keyadmin import KeyAdmin
 FINISH = "`kmsplugin reencrypt`, with the same options, finishes the job."
 _STAGING = """each of the {count} apiservers has its own copy of a local keyring, so rotate in steps:
   1. On this node:   kmsplugin key rotate --stage
-  2. Copy the keyring to every other node, keeping its owner and mode.
+  2. To each other:  kmsplugin key export | ssh NODE kmsplugin key import
   3. On every node:  kmsplugin check, until it passes
-  4. On every node:  kmsplugin key activate
+  4. On every node:  kmsplugin key activate VERSION
   5. On any node:    kmsplugin reencrypt --all"""
 _DAEMON_PATIENCE = 30.0
 

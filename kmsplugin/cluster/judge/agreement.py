@@ -130,7 +130,7 @@ def _keys(facts: Facts, writer: Apiserver, provider: Provider, reader: Apiserver
             continue
         if key_id and match.ours and reader.keys:
             when = "lacks it" if reader.local else "lacked it at its last check"
-            cure = "give that node the key: copy the keyring, or add the backend. Then run `kmsplugin check` on it"
+            cure = "give that node the key: import the keyring, or add the backend. Then run `kmsplugin check` on it"
             yield Finding("failed", "agree", f"{claim}, and {_called(reader)} {when}", cure)
         else:
             evidence = f"{claim}, and it is not known that {_called(reader)} has it"

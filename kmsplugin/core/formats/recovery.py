@@ -72,8 +72,11 @@ class PublicKey:
             )
 
     def annotate(self, wrapped: WrappedDek, dek: bytes) -> WrappedDek:
-        sealed = _SUITES[self.version].encrypt(dek, self._for_hpke(), info=_info(self.version, wrapped))
-        return WrappedDek(wrapped.key_id, wrapped.ciphertext, {ANNOTATION: bytes([self.version]) + sealed})
+        sealed = self.seal(dek, _info(self.version, wrapped))
+        return WrappedDek(wrapped.key_id, wrapped.ciphertext, {ANNOTATION: sealed})
+
+    def seal(self, secret: bytes, info: bytes) -> bytes:
+        return bytes([self.version]) + _SUITES[self.version].encrypt(secret, self._for_hpke(), info=info)
 
     def _for_hpke(self) -> X25519PublicKey | hpke.MLKEM768X25519PublicKey:
         classic = X25519PublicKey.from_public_bytes(self.raw[-_X25519_SIZE:])
@@ -100,13 +103,16 @@ class PrivateKey:
 
     def open(self, wrapped: WrappedDek) -> bytes:
         self.public.claim(wrapped)
-        value, version, (lattice, classic) = wrapped.annotations[ANNOTATION], self.public.version, self._halves
+        return self.unseal(wrapped.annotations[ANNOTATION], _info(self.public.version, wrapped))
+
+    def unseal(self, value: bytes, info: bytes) -> bytes:
+        version, (lattice, classic) = self.public.version, self._halves
         # The key decides the version, so no annotation can talk a post-quantum key down to its classic half.
         if value[:1] != bytes([version]):
             raise BadCiphertext("unknown recovery annotation format: altered, or from a newer kmsplugin")
         key = hpke.MLKEM768X25519PrivateKey(lattice, classic) if lattice else classic
         try:
-            return _SUITES[version].decrypt(value[1:], key, info=_info(version, wrapped))
+            return _SUITES[version].decrypt(value[1:], key, info=info)
         except (InvalidTag, ValueError):
             raise BadCiphertext(
                 "the recovery annotation does not open: it, the key id or the ciphertext was altered"
