@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint stubs lock bench test-systemd test-image servers
+.PHONY: run test test-slow lint stubs lock bench package test-systemd test-image test-node test-rollout servers
 
 run: .venv/.run
 	@mkdir -p -m 700 .dev
@@ -32,11 +32,21 @@ lock: .venv/.dev
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --generate-hashes --no-header \
 		--no-annotate pyproject.toml -o requirements.lock
+	$(BIN)/python -m installer.python
+
+package: .venv/.dev
+	$(BIN)/python -m installer
 
 bench: .venv/.dev servers
 	$(BIN)/python -m bench $(ARGS)
 
-test-systemd: .venv/.dev
+test-rollout:
+	$(MAKE) test ARGS='-m rollout -n 2 -rP'
+
+test-node: package servers
+	tests/machine/node.sh
+
+test-systemd: package
 	tests/machine/systemd.sh
 
 test-image: .venv/.dev

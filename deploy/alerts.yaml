@@ -62,3 +62,9 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "The active key is over 90 days old. Run `kmsplugin rotate-keys`."
+      - alert: KmspluginKeyOverdue
+        # The timer's 90 days, and a week in which it should have succeeded.
+        expr: kmsplugin_active_key_age_seconds > 97 * 86400
+        labels: {severity: warning}
+        annotations:
+          summary: "The key of {{ $labels.instance }} is a week overdue. See `journalctl -u kmsplugin-rotate`."

@@ -20,7 +20,16 @@ rules:
     verbs: [get]
   - nonResourceURLs: [/metrics, /readyz, /readyz/*, /version]
     verbs: [get]
+  # rotate-keys --if-older-than: nodes take turns through the Lease below.
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [kmsplugin]
+    verbs: [patch]
   # encryption-config --crd-selector
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]
     verbs: [list]
+---
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata: {name: kmsplugin, namespace: kube-system}

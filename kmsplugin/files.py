@@ -130,6 +130,14 @@ def replace_file(path: Path, data: bytes, *, like: Path) -> None:
         draft.replace(path)
 
 
+def write_private(path: Path, data: bytes) -> None:
+    """Makes or replaces a private file, whole or not at all, and makes its folder if need be."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with _draft(path, data, None) as (draft, descriptor):
+        os.fsync(descriptor)
+        draft.replace(path)
+
+
 def create_file(path: Path, data: bytes, *, owner: tuple[int, int] | None = None) -> None:
     """Makes a private file, whole or not at all, or raises FileExistsError. Hold the folder's lock."""
     with _draft(path, data, owner) as (draft, descriptor):

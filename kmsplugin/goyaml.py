@@ -38,8 +38,12 @@ class _Refused(Exception):
 
 
 def read(path: Path, what: str) -> Any:
+    return lenient(files.read_bytes(path, what, ConfigError, MAX_BYTES), path)
+
+
+def lenient(data: bytes, path: Path) -> Any:
     """For a file that its own tool reads leniently. Nulls are left out, since to Go they are no value."""
-    return _without_nulls(load(files.read_bytes(path, what, ConfigError, MAX_BYTES), path, strict=False))
+    return _without_nulls(load(data, path, strict=False))
 
 
 def load(data: bytes, path: Path, *, strict: bool) -> Any:

@@ -31,6 +31,13 @@ def with_operator_token(config: BackendConfig, token_file: Path | None) -> Backe
     return replace(config, auth=TokenAuth(token_file)) if token_file and isinstance(config, VaultConfig) else config
 
 
+def for_changes(config: BackendConfig, token_file: Path | None) -> BackendConfig:
+    """The same backend under the login that may change its keys: `token_file`, or else its `operator_auth`."""
+    if token_file is None and isinstance(config, VaultConfig) and config.operator_auth:
+        return replace(config, auth=config.operator_auth)
+    return with_operator_token(config, token_file)
+
+
 def open_backend(config: BackendConfig, pins: RejectedPins, recovery_keys: Sequence[PrivateKey] = ()) -> Backend:
     """`recovery_keys` open a sealed keyring in place of its TPM."""
     match config:

@@ -202,10 +202,16 @@ def reencrypt(source: Source, job: "Job") -> "Result":
 
 @click.command(epilog=example("kmsplugin rotate-keys --token-file ~/.vault-token --server https://10.0.0.12:6443"))
 @options.token_file
+@click.option(
+    "--if-older-than",
+    "age",
+    type=options.DURATION,
+    help="Such as 90d. With a younger key, only finish any rewrite that is left. Safe on every node at once.",
+)
 @_with_job
-def rotate_keys(source: Source, job: "Job", token_file: Path | None) -> "Result":
+def rotate_keys(source: Source, job: "Job", token_file: Path | None, age: float | None) -> "Result":
     """Add a key, wait for every apiserver, rewrite, and verify."""
-    from kmsplugin.cluster.jobs.rotate import FINISH, rotate_keys
+    from kmsplugin.cluster.jobs.rotate import FINISH, rotate_if_older, rotate_keys
 
     config = source.load()
     if getattr(config.backend[0], "active_version", None):
@@ -213,7 +219,7 @@ def rotate_keys(source: Source, job: "Job", token_file: Path | None) -> "Result"
             "active_version holds writes back; use `key rotate`, raise it on every node, then `reencrypt`"
         )
     with opened_admin(config, token_file) as admin:
-        result = rotate_keys(job, admin)
-    if not result.ok and not result.dry_run:
+        result = rotate_keys(job, admin) if age is None else rotate_if_older(job, admin, age)
+    if not result.ok and result.rotated:
         tell(f"The key was added, but not every object is under it. Once the causes are mended, {FINISH}")
     return result

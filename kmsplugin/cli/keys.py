@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 from msgspec.structs import replace
 
-from kmsplugin.backends import open_admin, open_backend, open_keyring, with_operator_token
+from kmsplugin.backends import for_changes, open_admin, open_backend, open_keyring, with_operator_token
 from kmsplugin.backends.pins import RejectedPins
 from kmsplugin.cli import keyring, options
 from kmsplugin.cli.options import FILE, VERSION, example, json_flag, stack, token_file, with_cluster, with_source
@@ -170,7 +170,7 @@ def retire(
 
 @contextlib.contextmanager
 def opened_admin(config: Config, token_file: Path | None, place: int = 1) -> Iterator[KeyAdmin]:
-    backend = with_operator_token(options.backend_at(config, place), token_file)
+    backend = for_changes(options.backend_at(config, place), token_file)
     if isinstance(backend, RecoveryConfig):
         raise ConfigError(
             "a recovery backend has no versions; `kmsplugin recovery-key` makes its key, "

@@ -7,7 +7,7 @@ import os
 import click
 
 from kmsplugin import __version__
-from kmsplugin.cli import cluster, keys, node, recovery, snapshot
+from kmsplugin.cli import cluster, keys, node, package, recovery, rollout, snapshot
 from kmsplugin.cli.options import example
 from kmsplugin.cli.output import print_json, tell
 from kmsplugin.core.errors import ConfigError, KmsError, unexpected
@@ -22,12 +22,15 @@ _OUTPUT_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         node.doctor,
         keys.key,
         recovery.recovery_key,
+        rollout.enable,
+        rollout.disable,
         cluster.encryption_config,
         cluster.check,
         cluster.verify,
         cluster.reencrypt,
         cluster.rotate_keys,
         snapshot.snapshot,
+        package.package,
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=example("kmsplugin serve --init --keyring keyring.json --socket kms.sock"),
@@ -36,7 +39,8 @@ _OUTPUT_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 def root() -> None:
     """A Kubernetes KMS v2 plugin for a local keyring, Vault or a PKCS#11 HSM.
 
-    Exits 0 on success, 1 on a failed check or operation, and 2 on bad usage or config.
+    Exits 0 on success, 1 on a failed check or operation, and 2 on bad usage or config. `enable` and `disable` exit 3
+    when they need something first.
     """
 
 

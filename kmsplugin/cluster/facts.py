@@ -73,6 +73,7 @@ class Apiserver:
     wrote: frozenset[str] = frozenset()  # Such as `aescbc:v1`: what it has written with since it loaded its file.
     keys: Keys | None = None  # Its daemon's.
     started: float | None = None
+    ready: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ class Facts:
     api_problem: str = ""  # Why the apiservers could not be asked.
     storage: Storage = Storage()
     batches: Sequence[Batch] = ()  # Opened with the plan's providers and keys.
+    down: Sequence[str] = ()  # Control-plane nodes with no live apiserver. Only a rollout asks.
 
     @cached_property
     def key_ids(self) -> dict[str, str]:

@@ -47,7 +47,11 @@ class Setup:
             if named:
                 raise
             return setup._with(file=str(path), problem=str(error), refused=not _may_exist(path))
-        endpoints = []
+        return setup.with_file(data, path, daemon)
+
+    def with_file(self, data: bytes, path: Path, daemon: SocketAddress) -> "Setup":
+        """The same node and keys, with `data` as the file at `path`."""
+        setup, node, endpoints = replace(self, plan=Plan(keys=self.plan.keys), file=None), self.node, []
 
         def is_ours(endpoint: str) -> bool:
             ours = means_daemon(node, endpoint, daemon)

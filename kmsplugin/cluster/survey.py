@@ -2,9 +2,10 @@
 
 import contextlib
 import os
+import socket
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -51,12 +52,18 @@ class Survey:
     ) -> None:
         self.where = where
         self.tell = tell
-        self.node = find_node(where.manifest, daemon, where.encryption_config, any_process=any_process)
+        self._find_node = partial(find_node, where.manifest, daemon, where.encryption_config, any_process=any_process)
+        self.node = self._find_node()
         self.stores: Stores | None = None
         self.sightings: Sequence[Sighting] = ()
         self._daemon = daemon
         self._api_aside = ""
         self._watch, self._etcd_watch = LeaseWatch(), LeaseWatch()
+
+    def find_node_again(self) -> None:
+        """After its apiserver may have restarted. One that was known only as a process may be gone for a moment."""
+        self.node = self._find_node() or (self.node and replace(self.node, process=None))
+        self.__dict__.pop("fleet", None)
 
     def open_etcds(self) -> Stores:
         self.stores = open_stores(self.where.etcd, self.node.settings if self.node else None)
@@ -98,8 +105,13 @@ class Survey:
 
         return Fleet(kube, self.where.servers, self.node.settings.address if self.node and self.node.process else None)
 
-    def look(self, current: Setup, proposed: Setup | None = None, *, patient: bool = True) -> Facts:
-        """Everything but the objects. If `patient`, a Lease that looks dead is given time to show that it is not."""
+    def look(
+        self, current: Setup, proposed: Setup | None = None, *, patient: bool = True, also: Sequence[Setup] = ()
+    ) -> Facts:
+        """Everything but the objects. If `patient`, a Lease that looks dead is given time to show that it is not.
+
+        An apiserver that shows its file's digest is also matched against the files in `also`.
+        """
         problems = [self._api_aside] if self._api_aside else []
         live, apiservers, storage = list[Lease](), list[Apiserver](), Storage()
         with self._noting(problems):
@@ -107,7 +119,7 @@ class Survey:
         if self.stores is not None:
             storage, live = self._storage(self.stores, current, live, patient)
         with self._noting(problems):
-            apiservers = [] if self._api_aside else self._apiservers(live, current, proposed)
+            apiservers = [] if self._api_aside else self._apiservers(live, current, [*filter(None, [proposed]), *also])
         if self.stores is not None and storage.leases and not storage.named_by_node:
             storage = replace(storage, absent=self._absent(self.stores))
         apiservers = apiservers or [Apiserver(lease.host) for lease in live]
@@ -118,6 +130,22 @@ class Survey:
         etcds = self.stores.etcds if self.stores else []
         batches = take_census(etcds, selection, opener, setup.providers_of)
         return replace(facts, batches=batches, storage=replace(facts.storage, clusters=self._clusters()))
+
+    def with_down_nodes(self, facts: Facts) -> Facts:
+        """Adds the control-plane nodes, other than this one, whose apiserver is not alive."""
+        if facts.api_problem:
+            return facts
+        from kmsplugin.cluster.api.discovery import control_plane_nodes
+
+        problems, down = list[str](), set[str]()
+        with self._noting(problems):
+            # A Lease outlives its apiserver by an hour. A Node stays, but may have another name than its host.
+            alive = {name for each in facts.apiservers for name in each.name.split(" or ")} | {socket.gethostname()}
+            down = {lease.host for lease in leases.from_api(self.kube)} - alive
+            nodes = control_plane_nodes(self.kube)
+            if not down and len(nodes) > len(facts.apiservers) + all(not each.local for each in facts.apiservers):
+                down = set(nodes) - alive
+        return replace(facts, down=sorted(down), api_problem="".join(problems))
 
     def record(self, facts: Facts, keys: Keys) -> None:
         """Leaves in the cluster what only this node can know, for the other nodes' checks."""
@@ -142,7 +170,7 @@ class Survey:
                 raise
             problems.append(str(error).partition("; name one")[0])
 
-    def _apiservers(self, live: list[Lease], current: Setup, proposed: Setup | None) -> list[Apiserver]:
+    def _apiservers(self, live: list[Lease], current: Setup, other_setups: list[Setup]) -> list[Apiserver]:
         fleet = self.fleet
         from kmsplugin.cluster.api.records import read_records
         from kmsplugin.cluster.api.roster import Roster
@@ -150,7 +178,7 @@ class Survey:
         self.sightings = fleet.look(live)
         if not self.sightings:
             raise KmsError("; ".join(fleet.unreachable.values()))
-        others = [proposed.file] if proposed and proposed.file else []
+        others = [setup.file for setup in other_setups if setup.file]
         roster = Roster(self.node, current.file, others, current.plan.keys, read_records(self.kube))
         return roster.apiservers(live, self.sightings)
 

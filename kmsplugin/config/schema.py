@@ -62,6 +62,7 @@ class LocalConfig(Table, frozen=True, tag_field="type", tag="local"):
 class VaultConfig(Table, frozen=True, tag_field="type", tag="vault"):
     key: Annotated[str, Meta(pattern=r"^\w([\w.-]{0,198}\w)?\Z")]
     auth: Auth
+    operator_auth: Auth | None = None  # For commands that change the key. The daemon never uses it.
     address: str | Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
     mount: Name = "transit"
     namespace: str | None = None

@@ -12,9 +12,12 @@ CANNOT_DERIVE = "this key cannot derive an intermediate key; use an AES key, or 
 _LEVELS = {"ok": logging.INFO, "degraded": logging.WARNING, "failed": logging.ERROR}
 
 
+LOST = "no longer has"
+
+
 def lost_keys(backend: str, ids: list[str]) -> str:
     return (
-        f"{backend} no longer has {', '.join(ids)}; restore what was lost, "
+        f"{backend} {LOST} {', '.join(ids)}; restore what was lost, "
         "or run `kmsplugin reencrypt` before any apiserver restarts"
     )
 

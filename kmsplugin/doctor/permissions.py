@@ -17,8 +17,8 @@ _PUBLIC = ("ca_file", "cert_file", "module")
 def check_files(config: Config, config_file: Path | None, encryption_config: Path | None) -> Iterator[Finding]:
     secret: dict[Path, bool] = {config_file: False} if config_file else {}
     for backend in config.backend:
-        settings = asdict(backend) | (asdict(auth) if (auth := getattr(backend, "auth", None)) else {})
-        secret |= {value: name not in _PUBLIC for name, value in settings.items() if isinstance(value, Path)}
+        for table in filter(None, (backend, getattr(backend, "auth", None), getattr(backend, "operator_auth", None))):
+            secret |= {value: name not in _PUBLIC for name, value in asdict(table).items() if isinstance(value, Path)}
     if encryption_config is not None:
         secret[encryption_config] = _holds_keys(encryption_config)
     findings = [finding for path, private in secret.items() for finding in _check(path, private)]

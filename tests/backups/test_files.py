@@ -23,7 +23,7 @@ from tests.harness.plugin import COMMAND, cli
 
 def current(path):
     with open_snapshot(path, "/registry") as snapshot:
-        return {each.key.decode(): each.value for each in snapshot.scan("/")}
+        return {each.key.decode("latin-1"): each.value for each in snapshot.scan("/")}
 
 
 def problem(path):

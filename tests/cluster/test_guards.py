@@ -213,7 +213,7 @@ def test_a_staged_key_that_one_node_lacks_shows_before_and_after_it_writes(new_c
     assert f"about to write with {staged}, and apiserver cp-2 lacked it" in one.check(code=1)
     assert f"about to write with {staged}, and apiserver cp-2 lacks it; give that node the key" in two.check(code=1)
     refusal = two.plugin.run("key", "activate", code=1)
-    assert "nothing is staged" in refusal.stderr and "copy that node's keyring" in refusal.stderr and not refusal.stdout
+    assert "nothing is staged" in refusal.stderr and "kmsplugin key import" in refusal.stderr and not refusal.stdout
 
     one.plugin.run("key", "activate")
     one.wait_for_key()

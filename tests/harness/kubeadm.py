@@ -1,17 +1,21 @@
 """Control-plane nodes from the files that real kubeadm writes, in a network namespace of the test's own.
 
-No kubelet runs. Each pod's command runs as a process, which sees its node's folder as /etc/kubernetes.
+No kubelet runs. Each pod's command runs as a process, which sees its node's folder as /etc/kubernetes, and a thread
+can start the apiserver again when its manifest changes.
 """
 
 import contextlib
 import ctypes
+import json
 import os
 import shutil
+import threading
+from pathlib import Path
 
 import yaml
 
-from tests.harness.plugin import Plugin
-from tests.harness.processes import Process, require_root, run, tool, unshare
+from tests.harness.plugin import COMMAND, Plugin
+from tests.harness.processes import Process, oldest_apiserver, require_root, run, tool, unshare
 
 _CLONE_NEWNET = 0x40000000
 
@@ -32,12 +36,13 @@ def own_network():
 
 
 class KubeadmNode:
-    def __init__(self, folder, number, first=None, own_etcd=False):
+    def __init__(self, folder, number, first=None, own_etcd=False, oldest=False):
         """The first node has the etcd. Later ones get its CAs, as `kubeadm join` would hand them over."""
         self.folder, self.name, self.address = folder, f"cp-{number}", f"192.0.2.{number}"
         self.etc = folder / "etc/kubernetes"
         self.manifest = self.etc / "manifests/kube-apiserver.yaml"
-        self.processes = {}
+        self.processes, self.first, self.oldest = {}, first or self, oldest
+        self.restarts, self.refuses, self._ended, self._watcher = 0, None, threading.Event(), None
         self.lib = folder / "lib"
         for each in (self.etc / "enc", self.etc.with_name("kmsplugin"), self.lib / "kmsplugin"):
             each.mkdir(parents=True)
@@ -55,16 +60,17 @@ class KubeadmNode:
 
     def render(self, arguments=None, volumes=()):
         arguments = {"bind-address": self.address, **(arguments or {})}
-        api = "kubeadm.k8s.io/v1beta4"
+        api = f"kubeadm.k8s.io/v1beta{3 if self.oldest else 4}"
+        listed = arguments if self.oldest else [{"name": name, "value": value} for name, value in arguments.items()]
         init = {
             "localAPIEndpoint": {"advertiseAddress": self.address},
             "nodeRegistration": {"name": self.name, "criSocket": "unix:///none.sock"},
         }
         cluster = {
-            "kubernetesVersion": "v1.34.0",
-            "encryptionAlgorithm": "ECDSA-P256",
+            "kubernetesVersion": "v1.29.0" if self.oldest else "v1.34.0",
+            **({"featureGates": {"PublicKeysECDSA": True}} if self.oldest else {"encryptionAlgorithm": "ECDSA-P256"}),
             "apiServer": {
-                "extraArgs": [{"name": name, "value": value} for name, value in arguments.items()],
+                "extraArgs": listed,
                 "extraVolumes": [
                     {"name": f"v{n}", "hostPath": path, "mountPath": path} for n, path in enumerate(volumes)
                 ],
@@ -74,6 +80,41 @@ class KubeadmNode:
         documents = [{"apiVersion": api, "kind": kind, **body} for kind, body in kinds.items()]
         (self.folder / "kubeadm.yaml").write_text(yaml.safe_dump_all(documents))
         self._kubeadm("control-plane apiserver")
+
+    def upload_config(self):
+        """As at the end of `kubeadm init`. It also gives admin.conf its rights."""
+        self._kubeadm("upload-config kubeadm")
+
+    def manifest_from_cluster(self):
+        """What `kubeadm upgrade` and `kubeadm join` would write here, from the ConfigMap kubeadm-config."""
+        found = self.first.kubectl("get", "configmap", "-n", "kube-system", "kubeadm-config", "-o", "json")
+        text = json.loads(found)["data"]["ClusterConfiguration"].replace(self.first.address, self.address)
+        (scratch := self.folder / "scratch").mkdir(exist_ok=True)
+        init = next(yaml.safe_load_all((self.folder / "kubeadm.yaml").read_text()))
+        (scratch / "kubeadm.yaml").write_text(f"{yaml.safe_dump(init)}---\n{text}")
+        self._kubeadm("control-plane apiserver", scratch)
+        return (scratch / self.manifest.relative_to(self.folder)).read_text()
+
+    def watch_manifest(self):
+        """Stands in for the kubelet. It starts no pod whose manifest has the text `refuses`."""
+
+        def watch(running):
+            while not self._ended.wait(0.3):
+                if (text := self.manifest.read_text()) != running:
+                    running, self.restarts = text, self.restarts + 1
+                    self.processes["kube-apiserver"].kill()
+                    if not (self.refuses and self.refuses in text):
+                        self.start_pod("kube-apiserver", wait=False)
+
+        self._watcher = threading.Thread(target=watch, args=[self.manifest.read_text()])
+        self._watcher.start()
+
+    def spawn(self, *arguments):
+        command = [*self.inside, COMMAND, *arguments, "--config", self.plugin.config]
+        (log := self.folder / f"{arguments[0]}.log").unlink(missing_ok=True)
+        process = Process(command, log, {"KUBECONFIG": "", "HOME": str(self.folder)})
+        self.processes[f"command {process.pid}"] = process
+        return process
 
     @property
     def inside(self):
@@ -97,26 +138,35 @@ class KubeadmNode:
         own = ("--kubeconfig", self.etc / "super-admin.conf", "--cache-dir", self.folder / "cache")
         return run(tool("kubectl"), *own, *arguments)
 
-    def start_pod(self, name):
+    def start_pod(self, name, wait=True):
         program, *flags = yaml.safe_load((self.etc / f"manifests/{name}.yaml").read_text())["spec"]["containers"][0][
             "command"
         ]
         if name == "etcd":
             # The etcd here is older than kubeadm's, and lacks two of its flags.
             flags = [flag for flag in flags if not flag.startswith(("--feature-gates", "--watch-progress"))]
+            flags.append("--unsafe-no-fsync")
         if name in self.processes:
             self.processes[name].kill()
-        self.processes[name] = Process([*self.inside, tool(program), *flags], self.folder / f"{name}.log")
-        if name != "etcd":
-            self.processes[name].wait_until(self._ready, "the apiserver was ready", seconds=120, pause=0.5)
+        program = tool(program) if name == "etcd" else self._tool(program)
+        self.processes[name] = Process([*self.inside, program, *flags], self.folder / f"{name}.log", {"GOGC": "400"})
+        if name != "etcd" and wait:
+            self.processes[name].wait_until(self.ready, "the apiserver was ready", seconds=120, pause=0.5)
 
     def kill(self):
+        self._ended.set()
+        if self._watcher:
+            self._watcher.join()
         for process in (self.plugin, *self.processes.values()):
             process.kill()
 
-    def _ready(self):
+    def ready(self):
         with contextlib.suppress(AssertionError):
             return self.kubectl("get", "--raw", "/readyz")
 
-    def _kubeadm(self, phase):
-        run(tool("kubeadm"), "--rootfs", self.folder, "init", "phase", *phase.split(), "--config", "/kubeadm.yaml")
+    def _tool(self, name):
+        return Path(oldest_apiserver()).with_name(name) if self.oldest else tool(name)
+
+    def _kubeadm(self, phase, root=None):
+        where = ("--rootfs", root or self.folder)
+        run(self._tool("kubeadm"), *where, "init", "phase", *phase.split(), "--config", "/kubeadm.yaml")

@@ -2,21 +2,8 @@
 # Builds the Dockerfile with buildah on a local base, and gets a round trip from the running image.
 set -euo pipefail
 . "$(dirname "$0")/base.sh"
-need buildah buildah
 
-work=$machine/image
-rm -rf "$work"
-mkdir -p "$work"
-buildah() { command buildah --root "$work/storage" --runroot "$work/run" --storage-driver vfs "$@"; }
-
-base=$(buildah from scratch)
-buildah add --quiet "$base" "$machine/base" / >/dev/null
-buildah commit --quiet --rm "$base" base >/dev/null
-# pip inside the build trusts what this machine trusts.
-bundle=/etc/ssl/certs/ca-certificates.crt
-printf '[global]\ncert = %s\nquiet = 1\n' "$bundle" >"$work/pip.conf"
-buildah build --isolation chroot --pull-never --format docker --build-arg BASE=localhost/base \
-    -v "$bundle:$bundle:ro" -v "$work/pip.conf:/etc/pip.conf:ro" -t kmsplugin .
+build_image
 buildah inspect --type image --format '{{.Docker.Config.Healthcheck.Test}}' kmsplugin | grep -F 'kmsplugin status'
 
 container=$(buildah from --pull-never kmsplugin)

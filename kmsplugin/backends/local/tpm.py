@@ -4,8 +4,10 @@ import contextlib
 import os
 import random
 import re
+import socket
 import subprocess
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,13 +95,28 @@ class Tpm:
     def _converse(self, steps: Callable[["_Conversation"], T]) -> T:
         self._require_device()
         deadline = time.monotonic() + PATIENCE
-        # With no resource manager, two users at once flush each other's objects.
-        for _ in range(0 if self.managed else 3):
-            with contextlib.suppress(_Unexplained), _Conversation(self, deadline) as talk:
+        with contextlib.nullcontext() if self.managed else self._turn():
+            for _ in range(0 if self.managed else 3):
+                with contextlib.suppress(_Unexplained), _Conversation(self, deadline) as talk:
+                    return steps(talk)
+                time.sleep(random.uniform(0.05, 0.5))
+            with _Conversation(self, deadline) as talk:
                 return steps(talk)
-            time.sleep(random.uniform(0.05, 0.5))
-        with _Conversation(self, deadline) as talk:
-            return steps(talk)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """With no resource manager, two users at once flush each other's objects. So ours take turns.
+
+        The lock is an abstract socket's name, which needs no file. Anyone can take that, so it is not waited for long.
+        """
+        name, deadline = f"\0kmsplugin-tpm-{zlib.crc32(os.fsencode(self.tcti))}", time.monotonic() + PATIENCE / 2
+        with socket.socket(socket.AF_UNIX) as lock:
+            while not lock.getsockname() and time.monotonic() < deadline:
+                try:
+                    lock.bind(name)
+                except OSError:
+                    time.sleep(0.02)
+            yield
 
     def _require_device(self) -> None:
         if self._device is None:

@@ -45,6 +45,7 @@ class Sighting:
     key_digests: Mapping[str, str]
     key_writes: Mapping[str, int]  # How many objects it has written under each key id, by digest.
     kms_problem: str
+    ready: bool
     stores: frozenset[str]  # The resources of which it has lately counted any objects.
 
     def same_apiserver(self, other: "Sighting") -> bool:
@@ -120,9 +121,9 @@ def _look_through(kube: Kube) -> Sighting:
         version = re.match(r"v([0-9]+)\.([0-9]+)", kube.get("/version").get("gitVersion", ""))
         # The first /readyz brings the key ids up to date. The metric is set before the Encrypt that follows it, and
         # only the second shows that this worked.
-        problem = _kms_problem(kube)
+        first = _unreadiness(kube)
         response = kube.request("GET", "/metrics")
-        problem = problem or _kms_problem(kube)
+        problem = first or _unreadiness(kube)
     finally:
         kube.close()
     now = parsedate_to_datetime(response.headers["Date"]).timestamp()
@@ -153,7 +154,8 @@ def _look_through(kube: Kube) -> Sighting:
             if now - each.value < _STATUS_AGE
         },
         key_writes=key_writes,
-        kms_problem=problem,
+        kms_problem=problem or "",
+        ready=problem is None,
         stores=frozenset(each.labels["resource"] for each in samples[_OBJECTS] if each.value > 0),
     )
 
@@ -167,11 +169,11 @@ def _samples(text: str) -> Mapping[str, list[Sample]]:
     return samples
 
 
-def _kms_problem(kube: Kube) -> str:
-    """/readyz withholds each reason, which only the failing check's own path gives."""
+def _unreadiness(kube: Kube) -> str | None:
+    """None if it is ready. Else why a KMS provider is unhealthy, if one is, which only that check's own path gives."""
     try:
         kube.request("GET", "/readyz")
-        return ""
+        return None
     except ApiError as error:
         if error.status != 500:
             raise

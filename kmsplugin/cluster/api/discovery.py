@@ -81,6 +81,11 @@ def labelled_crds(kube: Kube, selector: str) -> list[Resource]:
     return found
 
 
+def control_plane_nodes(kube: Kube) -> list[str]:
+    listed = pages(kube, "/api/v1/nodes", labelSelector="node-role.kubernetes.io/control-plane")
+    return [item["metadata"]["name"] for page in listed for item in page["items"] or ()]
+
+
 def _roots(kube: Kube) -> Iterator[tuple[str, str]]:
     yield "", "/api/v1"
     for group in kube.get("/apis")["groups"]:

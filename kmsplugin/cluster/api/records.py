@@ -17,7 +17,7 @@ from kmsplugin.cluster.facts import Keys, digest
 from kmsplugin.cluster.leases import LEASES
 from kmsplugin.cluster.node.processes import same_start
 
-_LEASE = "kmsplugin"
+LEASE = "kmsplugin"
 _ANNOTATION = "v1.node.kmsplugin.internal/"
 # A keyring or a config can change with no sign that another node could see.
 KEYS_TRUSTED_SECONDS = 15 * 60
@@ -65,7 +65,7 @@ class Record:
 
 def read_records(kube: Kube) -> list[Record]:
     try:
-        items = kube.get(LEASES, fieldSelector=f"metadata.name={_LEASE}").get("items") or ()
+        items = kube.get(LEASES, fieldSelector=f"metadata.name={LEASE}").get("items") or ()
     except ApiError:
         return []
     records = []
@@ -77,10 +77,15 @@ def read_records(kube: Kube) -> list[Record]:
 
 
 def write_record(kube: Kube, record: Record) -> None:
-    annotations = {_ANNOTATION + digest(record.host)[-16:]: msgspec.json.encode(record).decode()}
-    body = {"metadata": {"name": _LEASE, "annotations": annotations}}
+    annotate(kube, {_ANNOTATION + digest(record.host)[-16:]: msgspec.json.encode(record).decode()})
+
+
+def annotate(kube: Kube, annotations: Mapping[str, str | None], unchanged_since: str | None = None) -> None:
+    """None takes an annotation away. With `unchanged_since`, a Lease at another version gives HTTP 409."""
+    version = {"resourceVersion": unchanged_since} if unchanged_since else {}
+    body = {"metadata": {"name": LEASE, "annotations": annotations, **version}}
     try:
-        kube.send("PATCH", f"{LEASES}/{_LEASE}", body, content_type="application/merge-patch+json")
+        kube.send("PATCH", f"{LEASES}/{LEASE}", body, content_type="application/merge-patch+json")
     except ApiError as error:
         if error.status != 404:
             raise

@@ -73,6 +73,7 @@ class Roster:
             wrote=sighting.wrote,
             keys=self.keys if local else record.keys_for(sighting) if record else None,
             started=sighting.started,
+            ready=sighting.ready,
         )
 
     def _rules(self, sighting: Sighting, local: bool, record: Record | None) -> tuple[Rules | None, str]:

@@ -56,13 +56,13 @@ def add_plugin(
     ]
     taken = _taken(rules, [*chosen, *(r for rule in rules if ours in rule.providers for r in rule.resources)])
     listed = tuple(r for r in taken if not any(other != r and other.covers(r) for other in taken))
-    readers = [p for p in _distinct(p for r in taken for p in providers_of(rules, r)) if p != ours]
+    readers = [p for p in distinct(p for r in taken for p in providers_of(rules, r)) if p != ours]
     _refuse_clashing_keys(readers)
     readers.sort(key=lambda provider: provider == IDENTITY)
     writer, pins = (IDENTITY if mode == "off" else ours), list[Rule]()
     if mode == "read":
         writer, pins = _keep_writers(rules, taken, listed)
-    providers = _distinct([writer, ours, *(p for p in readers if (identity if p == IDENTITY else old_providers))])
+    providers = distinct([writer, ours, *(p for p in readers if (identity if p == IDENTITY else old_providers))])
     kept = [
         Rule(left, rule.providers) for rule in rules if (left := tuple(r for r in rule.resources if r not in taken))
     ]
@@ -104,14 +104,14 @@ def _our_provider(rules: Sequence[Rule], address: SocketAddress, name: str | Non
 def _taken(rules: Sequence[Rule], chosen: list[Resource]) -> list[Resource]:
     """The names that move into our rule: those chosen, those that they cover, and what must come along."""
     named = [resource for rule in rules for resource in rule.resources]
-    taken = _distinct(chosen)
+    taken = distinct(chosen)
     while True:
         more = [r for r in named if any(t.covers(r) for t in taken) and not _exempt(rules, r)]
         shared = [p for resource in taken for p in providers_of(rules, resource) if "kms" in p]
         more += [r for rule in rules if any(p in shared for p in rule.providers) for r in rule.resources]
         if set(more) <= set(taken):
             return taken
-        taken = _distinct([*taken, *more])
+        taken = distinct([*taken, *more])
 
 
 def _exempt(rules: Sequence[Rule], resource: Resource) -> bool:
@@ -127,14 +127,14 @@ def _keep_writers(
 ) -> tuple[ProviderEntry, list[Rule]]:
     """Our rule has one writer. A resource with another keeps it through a rule of its own, placed before."""
     writers = {resource: providers_of(rules, resource)[0] for resource in taken}
-    fixed = _distinct(w for r, w in writers.items() if r.wild or r not in listed or "kms" in w)
+    fixed = distinct(w for r, w in writers.items() if r.wild or r not in listed or "kms" in w)
     if len(fixed) > 1:
         raise ConfigError(
             "--read-only cannot keep different writers inside one wildcard rule; name the resources one by "
             "one, or give the wildcard a provider of its own, as docs/encryption.md shows"
         )
     writer = fixed[0] if fixed else writers[listed[0]]
-    others = _distinct(w for w in writers.values() if w != writer)
+    others = distinct(w for w in writers.values() if w != writer)
     return writer, [Rule(tuple(r for r in listed if writers[r] == other), (other,)) for other in others]
 
 
@@ -149,7 +149,7 @@ def _refuse_clashing_keys(providers: list[ProviderEntry]) -> None:
             )
 
 
-def _distinct(items: Iterable[T]) -> list[T]:
+def distinct(items: Iterable[T]) -> list[T]:
     found: list[T] = []
     for item in items:
         if item not in found:

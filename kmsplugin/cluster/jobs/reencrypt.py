@@ -37,6 +37,7 @@ class Result:
     failures: list[Failure]
     verification: Verification | None
     findings: list[Finding]  # With no verification, what is known against the objects being under the active key.
+    rotated: bool = False  # Whether this run added a key.
 
 
 class Job:

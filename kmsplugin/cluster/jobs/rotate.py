@@ -1,16 +1,23 @@
 """`rotate-keys`: add a key, wait for every apiserver, rewrite, verify."""
 
+import contextlib
 import time
 from dataclasses import replace
+from datetime import UTC, datetime
 
+from kmsplugin.cluster.api.kube import ApiError
 from kmsplugin.cluster.api.rewrite import missing_right
+from kmsplugin.cluster.api.turns import Taken, Turns
 from kmsplugin.cluster.facts import digest
 from kmsplugin.cluster.jobs.reencrypt import Job, Result
+from kmsplugin.cluster.jobs.waiting import wait_while
 from kmsplugin.cluster.judge import encryption, sight
+from kmsplugin.config.values import spoken
 from kmsplugin.core.backend import Kek
 from kmsplugin.core.errors import KmsError
 from kmsplugin.core.formats import keyid
 from kmsplugin.core.keyadmin import KeyAdmin
+from kmsplugin.core.report import Report
 
 FINISH = "`kmsplugin reencrypt`, with the same options, finishes the job."
 _STAGING = """each of the {count} apiservers has its own copy of a local keyring, so rotate in steps:
@@ -45,7 +52,7 @@ def rotate_keys(job: Job, admin: KeyAdmin) -> Result:
         raise KmsError(f"interrupted. If `kmsplugin key list` shows a new key, {FINISH}") from None
     try:
         _await_daemon(job, kek)
-        result = job.move(every_apiserver=True, announce=announce)
+        result = replace(job.move(every_apiserver=True, announce=announce), rotated=True)
     except (KmsError, KeyboardInterrupt) as error:
         raise KmsError(f"{str(error) or 'interrupted'}\n{kek.id} was added, and nothing is lost. {FINISH}") from None
     if result.verification or not result.key_id:
@@ -54,6 +61,47 @@ def rotate_keys(job: Job, admin: KeyAdmin) -> Result:
     objects = sum(tally.rewritten + tally.unchanged for tally in result.resources)
     findings = [*result.findings, *encryption.counted(result.key_id, objects, written)]
     return replace(result, ok=result.ok and not findings, findings=findings)
+
+
+def rotate_if_older(job: Job, admin: KeyAdmin, seconds: float) -> Result:
+    """For a timer on every node. They take turns, and each reads the key's age only once it has its turn."""
+    with contextlib.ExitStack() as stack:
+
+        def obstacles() -> list[str]:
+            try:
+                stack.enter_context(Turns(job.kube).hold("rotating keys"))
+            except Taken as taken:
+                return [str(taken)]
+            except ApiError as error:
+                raise KmsError(
+                    f"cannot take turns with the other nodes: {error}; see deploy/rbac-cluster.yaml"
+                ) from None
+            return []
+
+        if not job.options.dry_run:
+            wait_while(obstacles, job.options.wait, job.tell)
+        job.look(patient=True)
+        report, key_id = job.setup.report, job.setup.active_key_id()
+        assert isinstance(report, Report)
+        created = next((key.created for key in report.backends[0].keys if key.active), None)
+        age = (datetime.now(UTC) - created).total_seconds() if created else None
+        if age is None or age > seconds:
+            job.tell(
+                f"{key_id} is due: " + (f"it is {spoken(age)} old." if age else "its backend does not say its age.")
+            )
+            return rotate_keys(job, admin)
+        job.tell(f"{key_id} is not due for {spoken(seconds - age)}.")
+        return _finish_rewrite(job)
+
+
+def _finish_rewrite(job: Job) -> Result:
+    """After a run that was cut short, or a rotation that was made in the backend itself."""
+    for finding in encryption.able_to_follow(job.facts, job.options.wanted):
+        raise KmsError(str(finding))
+    job.names_from_etcd = job.survey.stores is not None  # So that only what is stale gets a request.
+    if job.options.dry_run:
+        return job.conclude(job.facts.plan.keys.writes, job.rewrite(skip_current=True))
+    return job.move(every_apiserver=True)
 
 
 def _check(job: Job, admin: KeyAdmin) -> str:

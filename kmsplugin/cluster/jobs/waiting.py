@@ -7,7 +7,9 @@ from kmsplugin.config.values import spoken
 from kmsplugin.core.errors import KmsError
 
 
-def wait_while(obstacles: Callable[[], list[str]], seconds: float, tell: Callable[[str], None], cure: str = "") -> None:
+def wait_while(
+    obstacles: Callable[[], list[str]], seconds: float, tell: Callable[[str], None], cure: str = "", pause: float = 1
+) -> None:
     """Returns once there is no obstacle, and raises with those that are left after `seconds`."""
     deadline, told = time.monotonic() + seconds, ""
     while left := "; ".join(obstacles()):
@@ -15,4 +17,4 @@ def wait_while(obstacles: Callable[[], list[str]], seconds: float, tell: Callabl
             raise KmsError(f"after {spoken(seconds)}, {left}{cure}")
         if left != told:
             tell(f"Waiting: {(told := left)}")
-        time.sleep(1)
+        time.sleep(pause)

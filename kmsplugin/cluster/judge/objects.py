@@ -46,6 +46,12 @@ def open_here(facts: Facts) -> Iterator[Finding]:
             yield Finding("unproven", "opens", f"{describe(batch)} under {protection.provider} were not opened", cure)
 
 
+def stranded(facts: Facts) -> Iterator[Finding]:
+    """Only what the plan has no provider for."""
+    file = facts.plan.file or "this node's apiserver"
+    return (_stranded(batch, file) for batch in facts.batches if lacks_provider(facts.plan.rules, batch))
+
+
 def lost(facts: Facts) -> Iterator[Finding]:
     """For objects that were opened with the recovery key alone."""
     for batch in facts.batches:

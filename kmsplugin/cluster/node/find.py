@@ -5,6 +5,7 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from kmsplugin.address import SocketAddress
 from kmsplugin.cluster.encryption import document
@@ -14,12 +15,11 @@ from kmsplugin.cluster.node.k3s import CONFIG as K3S_CONFIG
 from kmsplugin.cluster.node.k3s import read_k3s
 from kmsplugin.cluster.node.manifest import read_manifest
 from kmsplugin.cluster.node.processes import Process
-from kmsplugin.cluster.node.settings import ENCRYPTION_FLAG, Settings
+from kmsplugin.cluster.node.settings import ENCRYPTION_FLAG, TRUE, Settings
 from kmsplugin.core.errors import ConfigError
 
 _KUBEADM = Path("/etc/kubernetes/manifests/kube-apiserver.yaml")
 _RKE2 = Path("/var/lib/rancher/rke2/agent/pod-manifests/kube-apiserver.yaml")
-_TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _RKE2_KUBECONFIG = Path("/etc/rancher/rke2/rke2.yaml")
 
 
@@ -34,7 +34,7 @@ class Node:
 def dialect_of(node: Node | None) -> Dialect:
     flags = node.settings.flags if node else {}
     gates = dict(re.findall(r"(\w+)\s*=\s*(\w+)", flags.get("feature-gates", "")))
-    return Dialect(gates.get("KMSv1") in _TRUE, flags.get(f"{ENCRYPTION_FLAG}-automatic-reload") in _TRUE)
+    return Dialect(gates.get("KMSv1") in TRUE, bool(node and node.settings.reloads))
 
 
 def means_daemon(node: Node | None, endpoint: str, daemon: SocketAddress) -> bool:
@@ -55,7 +55,7 @@ def find_node(
         return Node(settings, next((process for process in running if _runs(process, settings)), None))
     nodes = [Node(process.settings, process) for process in running if process.program == "kube-apiserver"]
     found = [node for node in nodes if _has_file(node, encryption_config)]
-    found = found or [node for node in nodes if daemon and _names_daemon(node, daemon)]
+    found = found or [node for node in nodes if daemon and _is_known_to_name(node, daemon)]
     if not found and not (any_process and len(nodes) == 1):
         return None
     node = (found or nodes)[0]
@@ -64,15 +64,20 @@ def find_node(
 
 def _from_files(manifest: Path | None) -> Settings | None:
     if manifest is not None:
-        return read_manifest(manifest, _kubeconfig_beside(manifest))
+        return _from_manifest(manifest)
     # A user who may not read these files gets by with flags, as on any other machine.
     for path in (_KUBEADM, _RKE2):
         if os.access(path, os.R_OK):
-            return read_manifest(path, _kubeconfig_beside(path))
+            return _from_manifest(path)
     try:
         return read_k3s() if os.geteuid() == 0 or os.access(K3S_CONFIG, os.R_OK) else None
     except PermissionError:
         return None
+
+
+def _from_manifest(path: Path) -> Settings:
+    maker: Literal["rke2", "kubeadm"] = "rke2" if path.parent.name == _RKE2.parent.name else "kubeadm"
+    return replace(read_manifest(path, _kubeconfig_beside(path)), maker=maker)
 
 
 def _kubeconfig_beside(manifest: Path) -> Path:
@@ -92,10 +97,15 @@ def _has_file(node: Node, given: Path | None) -> bool:
     return False
 
 
-def _names_daemon(node: Node, daemon: SocketAddress) -> bool:
+def _is_known_to_name(node: Node, daemon: SocketAddress) -> bool:
     try:
-        rules = document.read(own) if (own := node.settings.file_of(ENCRYPTION_FLAG)) else []
+        return names_daemon(node, daemon)
     except ConfigError:
         return False
+
+
+def names_daemon(node: Node, daemon: SocketAddress) -> bool:
+    """Raises ConfigError if the node's file cannot be read."""
+    rules = document.read(own) if (own := node.settings.file_of(ENCRYPTION_FLAG)) else []
     providers = (provider["kms"] for rule in rules for provider in rule.providers if "kms" in provider)
     return any(means_daemon(node, provider.get("endpoint", ""), daemon) for provider in providers)

@@ -38,7 +38,7 @@ def read_k3s(config: Path = CONFIG) -> Settings | None:
         flags[ENCRYPTION_FLAG] = "cred/encryption-config.json"
     flags |= parse_flags(f"--{each.lstrip('-')}" for each in options.get("kube-apiserver-arg", ()))
     kubeconfig = Path(option("write-kubeconfig", str(config.with_name("k3s.yaml"))))
-    return Settings(f"k3s's files in {server}", flags, None, server, tuple(files), kubeconfig)
+    return Settings(f"k3s's files in {server}", flags, None, server, tuple(files), kubeconfig, "k3s")
 
 
 def _mapping(path: Path) -> dict[str, Any]:

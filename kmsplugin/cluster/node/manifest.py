@@ -2,11 +2,12 @@
 
 import re
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
-from kmsplugin import goyaml
+from kmsplugin import files, goyaml
 from kmsplugin.cluster.node.settings import Mount, Settings, parse_flags
 from kmsplugin.config import shapes
 from kmsplugin.core.errors import ConfigError
@@ -16,6 +17,7 @@ class _VolumeMount(msgspec.Struct, rename="camel"):
     name: str
     mount_path: str
     sub_path: str = ""
+    read_only: bool = False
 
 
 class _Variable(msgspec.Struct):
@@ -32,6 +34,7 @@ class _Container(msgspec.Struct, rename="camel"):
 
 class _HostPath(msgspec.Struct):
     path: str
+    type: str = ""
 
 
 class _Volume(msgspec.Struct, rename="camel"):
@@ -49,20 +52,25 @@ class _Pod(msgspec.Struct):
 
 
 def read_manifest(path: Path, kubeconfig: Path) -> Settings:
+    data = files.read_bytes(path, "the apiserver's manifest", ConfigError, goyaml.MAX_BYTES)
+    return replace(parse_manifest(data, path), kubeconfig=kubeconfig)
+
+
+def parse_manifest(data: bytes, path: Path) -> Settings:
     try:
-        spec = shapes.convert(goyaml.read(path, "the apiserver's manifest"), _Pod).spec
+        spec = shapes.convert(goyaml.lenient(data, path), _Pod).spec
         commands = [(container, parse_flags(_words(container))) for container in spec.containers]
     except ValueError as error:
         raise ConfigError(f"{path} is not a Pod's manifest: {error}") from None
-    hosts = {volume.name: Path(volume.host_path.path) for volume in spec.volumes if volume.host_path}
+    hosts = {volume.name: volume.host_path for volume in spec.volumes if volume.host_path}
     for container, flags in commands:
         if "etcd-servers" in flags:
             mounts = tuple(
-                Mount(Path(mount.mount_path), hosts[mount.name] / mount.sub_path)
-                for mount in container.volume_mounts
-                if mount.name in hosts
+                Mount(Path(each.mount_path), Path(host.path, each.sub_path), each.name, each.read_only, host.type)
+                for each in container.volume_mounts
+                if (host := hosts.get(each.name))
             )
-            return Settings(str(path), flags, mounts, files=(path,), kubeconfig=kubeconfig)
+            return Settings(str(path), flags, mounts, files=(path,))
     raise ConfigError(f"{path} is not kube-apiserver's manifest: no container in it has --etcd-servers")
 
 

@@ -5,11 +5,14 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from kmsplugin.address import SocketAddress
 from kmsplugin.store.dialer import EtcdLogin
 
 ENCRYPTION_FLAG = "encryption-provider-config"
+RELOAD_FLAG = f"{ENCRYPTION_FLAG}-automatic-reload"
+TRUE = ("1", "t", "T", "true", "True", "TRUE")
 _LISTS = ("etcd-servers", "etcd-servers-overrides", "feature-gates")
 
 
@@ -17,6 +20,10 @@ _LISTS = ("etcd-servers", "etcd-servers-overrides", "feature-gates")
 class Mount:
     inside: Path
     host: Path
+    # As a pod has them.
+    name: str = ""
+    read_only: bool = False
+    kind: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,16 +36,30 @@ class Settings:
     folder: Path = Path("/")  # Where its relative paths start.
     files: tuple[Path, ...] = ()  # Those that the settings were read from.
     kubeconfig: Path | None = None  # The node's own, which may not exist.
+    maker: Literal["kubeadm", "rke2", "k3s", "other"] = "other"
+
+    @property
+    def reloads(self) -> bool:
+        return self.flags.get(RELOAD_FLAG) in TRUE
+
+    def mount_of(self, path: str) -> Mount | None:
+        """The one that gives the apiserver's path."""
+        inside = Path(os.path.normpath(self.folder / path))
+        giving = (mount for mount in self.mounts or () if inside.is_relative_to(mount.inside))
+        return max(giving, key=lambda mount: len(mount.inside.parts), default=None)
+
+    def inside_path(self, host: Path) -> Path | None:
+        """Where the apiserver sees a file of the node, if a folder's mount gives it."""
+        giving = (mount for mount in self.mounts or () if host.parent.is_relative_to(mount.host))
+        return next((mount.inside / host.relative_to(mount.host) for mount in giving), None)
 
     def host_path(self, path: str) -> Path | None:
         """Where the apiserver's path is on the node, or None if no mount gives it."""
         inside = Path(os.path.normpath(self.folder / path))
         if self.mounts is None:
             return inside
-        for mount in sorted(self.mounts, key=lambda mount: -len(mount.inside.parts)):
-            if inside.is_relative_to(mount.inside):
-                return mount.host / inside.relative_to(mount.inside)
-        return None
+        mount = self.mount_of(path)
+        return mount.host / inside.relative_to(mount.inside) if mount else None
 
     def host_socket(self, endpoint: str) -> SocketAddress | None:
         """The node's socket that a provider's endpoint leads to."""
