@@ -56,9 +56,10 @@ def find_node(
     nodes = [Node(process.settings, process) for process in running if process.program == "kube-apiserver"]
     found = [node for node in nodes if _has_file(node, encryption_config)]
     found = found or [node for node in nodes if daemon and _is_known_to_name(node, daemon)]
-    if not found and not (any_process and len(nodes) == 1):
+    near = [node for node in nodes if node.process and node.process.on_this_network]
+    if not found and not (any_process and len(near) == 1):
         return None
-    node = (found or nodes)[0]
+    node = (found or near)[0]
     return replace(node, settings=replace(node.settings, kubeconfig=_kubeconfig_beside(_KUBEADM)))
 
 
@@ -85,6 +86,8 @@ def _kubeconfig_beside(manifest: Path) -> Path:
 
 
 def _runs(process: Process, settings: Settings) -> bool:
+    if not process.on_this_network:
+        return False
     if process.program == "k3s-server":
         return settings.mounts is None
     names = ("etcd-servers", "secure-port", "advertise-address")

@@ -20,6 +20,7 @@ class Process:
     program: str
     started: float  # As its metric process_start_time_seconds gives it.
     settings: Settings
+    on_this_network: bool  # If not, it may be another node's, as where nodes are containers.
 
 
 def running() -> Iterator[Process]:
@@ -32,7 +33,7 @@ def running() -> Iterator[Process]:
             if program in ("kube-apiserver", "k3s-server") and folder.stat().st_uid in (0, os.geteuid()):
                 ticks = int((folder / "stat").read_text().rpartition(")")[2].split()[19])
                 started = int(_boot_time()) + ticks / os.sysconf("SC_CLK_TCK")
-                yield Process(int(folder.name), program, started, _settings(folder, words))
+                yield Process(int(folder.name), program, started, _settings(folder, words), _shares(folder, "net"))
 
 
 def same_start(one: float, other: float) -> bool:
@@ -50,8 +51,11 @@ def _boot_time() -> float:
     return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
+def _shares(folder: Path, namespace: str) -> bool:
+    return (folder / "ns" / namespace).readlink() == (_PROC / "thread-self/ns" / namespace).readlink()
+
+
 def _settings(folder: Path, words: list[str]) -> Settings:
-    contained = (folder / "ns/mnt").readlink() != (_PROC / "self/ns/mnt").readlink()
-    mounts = (Mount(Path("/"), folder / "root"),) if contained else None
+    mounts = None if _shares(folder, "mnt") else (Mount(Path("/"), folder / "root"),)
     source = f"the command line of process {folder.name}"
     return Settings(source, parse_flags(words[1:]), mounts, (folder / "cwd").readlink())
