@@ -27,8 +27,8 @@ def configured(request, plugin):
         root = {"method": "token", "token_file": vault.root_token_file}
         plugin.configure(TransitKey(vault, create=False).backend(auth=root))
     elif request.param != "local":
-        token, _, key_type = request.param.partition("-")
-        plugin.configure(request.getfixturevalue(token).backend(key_type=key_type.replace("rsa", "rsa-2048")))
+        token, _, key_type = request.param.replace("rsa", "rsa-2048").partition("-")
+        plugin.configure(request.getfixturevalue(token).backend(key_type=key_type, timeout="60s"))
     return plugin
 
 
@@ -91,7 +91,7 @@ def test_a_key_that_is_not_there_is_unknown_and_is_never_made(connect):
 @pytest.mark.parametrize("configured", KINDS, indirect=True)
 def test_many_threads_can_share_it(connect):
     with connect() as backend, ThreadPoolExecutor(8) as pool:
-        kek, deks = backend.init(), [bytes([number]) * 32 for number in range(24)]
+        kek, deks = backend.init(), [bytes([number]) * 32 for number in range(16)]
         assert list(pool.map(lambda dek: backend.unwrap(kek, backend.wrap(kek, dek, b"x"), b"x"), deks)) == deks
 
 

@@ -13,6 +13,7 @@ tests:
       - {series: 'kmsplugin_active_key_info{job="kmsplugin",instance="well",key_id="a"}', values: 1x60}
       - {series: 'kmsplugin_active_key_info{job="kmsplugin",instance="lost",key_id="b"}', values: 1x60}
       - {series: 'kmsplugin_active_key_age_seconds{job="kmsplugin",instance="old"}', values: 8000000x60}
+      - {series: 'kmsplugin_active_key_age_seconds{job="kmsplugin",instance="overdue"}', values: 8400000x60}
       - {series: 'kmsplugin_missing_key_ids{job="kmsplugin",instance="lost"}', values: 1x60}
       - {series: 'kmsplugin_missing_key_ids{job="kmsplugin",instance="well"}', values: 0x60}
       - {series: 'kmsplugin_warnings{job="kmsplugin",instance="lost"}', values: 1x60}
@@ -29,6 +30,8 @@ tests:
           - {labels: '{alertname="KmspluginCannotDecrypt",instance="lost"}', value: 1}
           - {labels: '{alertname="KmspluginNodesDisagree"}', value: 1}
           - {labels: '{alertname="KmspluginKeyOld",instance="old"}', value: 1}
+          - {labels: '{alertname="KmspluginKeyOld",instance="overdue"}', value: 1}
+          - {labels: '{alertname="KmspluginKeyOverdue",instance="overdue"}', value: 1}
           - {labels: '{alertname="KmspluginWarns",instance="lost"}', value: 1}
           - {labels: '{alertname="KmspluginTokenExpiring",instance="old"}', value: 1}
           - {labels: '{alertname="KmspluginKeyMissing",instance="lost"}', value: 1}

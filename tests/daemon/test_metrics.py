@@ -1,5 +1,7 @@
 """Metrics and probes, and the alert rules that use them."""
 
+import json
+import math
 import re
 import socket
 import time
@@ -9,7 +11,7 @@ import requests
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness.plugin import refusal, save_secret
-from tests.harness.processes import ROOT, free_port, run, tool
+from tests.harness.processes import ROOT, Process, free_port, run, tool, wait_until
 
 
 def get(plugin, path):
@@ -73,3 +75,35 @@ def test_the_docs_and_the_alerts_name_the_metrics_that_there_are(measured):
 
 def test_the_alerts_fire_when_they_should():
     assert "SUCCESS" in run(tool("promtool"), "test", "rules", ROOT / "tests/daemon/alerts.test.yaml")
+
+
+def test_every_panel_of_the_dashboard_shows_a_number_from_a_real_prometheus(measured, relay, folder):
+    job = {"job_name": "kmsplugin", "static_configs": [{"targets": [measured.settings["metrics_address"]]}]}
+    (folder / "prometheus.json").write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
+    address = f"127.0.0.1:{free_port()}"
+    flags = ("--config.file=prometheus.json", "--storage.tsdb.path=data", f"--web.listen-address={address}")
+    panels = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())["panels"]
+    wrapped, session, shown = measured.encrypt(), requests.Session(), {}
+    session.trust_env = False
+    relay.refuse()  # One panel is empty unless a backend fails.
+    measured.wait_for_state("degraded")
+
+    def empty_panels():
+        measured.decrypt(wrapped)
+        for panel in panels:
+            (target,) = panel["targets"]
+            query = target["expr"].replace("$instance", ".*").replace("$__rate_interval", "1m")
+            reply = session.get(f"http://{address}/api/v1/query", params={"query": query}, timeout=10).json()
+            for series in reply["data"]["result"]:
+                assert set(re.findall(r"{{(\w+)}}", target.get("legendFormat", ""))) <= series["metric"].keys()
+                if math.isfinite(value := float(series["value"][1])):
+                    shown[panel["title"]] = value
+        return [panel["title"] for panel in panels if panel["title"] not in shown]
+
+    server = Process([tool("prometheus"), *flags], folder / "prometheus.log", cwd=folder)
+    try:
+        server.wait_until(lambda: "ready to receive web requests" in server.log.read_text(), "it was ready")
+        wait_until(lambda: not empty_panels(), empty_panels, pause=1)
+    finally:
+        server.kill()
+    assert [shown[title] for title in ("Daemons down", "Daemons not ok", "Key ids that write")] == [0, 1, 1]

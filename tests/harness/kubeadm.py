@@ -88,7 +88,11 @@ class KubeadmNode:
     def manifest_from_cluster(self):
         """What `kubeadm upgrade` and `kubeadm join` would write here, from the ConfigMap kubeadm-config."""
         found = self.first.kubectl("get", "configmap", "-n", "kube-system", "kubeadm-config", "-o", "json")
-        text = json.loads(found)["data"]["ClusterConfiguration"].replace(self.first.address, self.address)
+        return self.manifest_from(
+            json.loads(found)["data"]["ClusterConfiguration"].replace(self.first.address, self.address)
+        )
+
+    def manifest_from(self, text):
         (scratch := self.folder / "scratch").mkdir(exist_ok=True)
         init = next(yaml.safe_load_all((self.folder / "kubeadm.yaml").read_text()))
         (scratch / "kubeadm.yaml").write_text(f"{yaml.safe_dump(init)}---\n{text}")
