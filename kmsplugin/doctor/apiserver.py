@@ -55,7 +55,7 @@ def _check_flag(node: Node, own: Path | None, named: Path | None) -> Iterator[Fi
     source = node.settings.source
     if own is None:
         message = f"{source} has no --{ENCRYPTION_FLAG}, so nothing is encrypted"
-        mend = "add the flag and its mounts, as docs/kubeadm.md or docs/k3s.md shows"
+        mend = "run `kmsplugin enable`, which adds the flag and its mounts"
         yield Finding("failure" if named else "warning", "apiserver", message, mend)
     elif named is not None:
         with contextlib.suppress(OSError):

@@ -184,7 +184,7 @@ def test_a_whole_cluster_comes_back_on_a_new_machine_with_a_key_that_has_retired
     new = machines()
     shutil.copy(old.etc / "enc/encryption.yaml", new.etc / "enc")
     keys, restore, finish = blocks("Restore a cluster on new machines")
-    stand_ins = 'systemctl() { [ "$1" = start ] || kill -HUP "$DAEMON"; }\n'
+    stand_ins = 'systemctl() { [ "$1" != reload ] || kill -HUP "$DAEMON"; }\n'
     options = {"within": new.inside, "env": {"KUBECONFIG": "", "HOME": str(new.folder), "ETCDCTL_API": "3"}}
     shell(stand_ins + keys.replace("-o kmsplugin -g kmsplugin", "") + restore, old.plugin.folder, **options)
     new.plugin.config = Path("/etc/kmsplugin/config.toml")

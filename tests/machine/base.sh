@@ -19,12 +19,12 @@ debian() {  # NAME PACKAGES: makes a minimal Debian in .machine/NAME, once
     rm -f "$machine/$1"/var/cache/apt/archives/*.deb
     touch "$machine/$1.complete"
 }
-debian base systemd,dbus,python3,python3-venv,softhsm2
 
 buildah() { command buildah --root "$machine/image/storage" --runroot "$machine/image/run" --storage-driver vfs "$@"; }
 
 build_image() {  # The Dockerfile, on that Debian, as localhost/kmsplugin
     need buildah buildah
+    debian base python3,python3-venv
     rm -rf "$machine/image"
     mkdir "$machine/image"
     local base bundle=/etc/ssl/certs/ca-certificates.crt

@@ -4,19 +4,21 @@ set -euo pipefail
 . "$(dirname "$0")/base.sh"
 need systemd-nspawn systemd-container
 
-root=$machine/systemd
+debian systemd-base systemd,dbus,python3,python3-venv,softhsm2,ca-certificates,rpm
+
+root=$machine/systemd released=40803c6
 rm -rf "$root"
-cp -a "$machine/base" "$root"
-mkdir "$root/checkout" "$root/results"
-cp -r pyproject.toml requirements.lock README.md kmsplugin systemd docs tests/machine/in-systemd.sh "$root/checkout"
+cp -a "$machine/systemd-base" "$root"
+mkdir "$root/checkout" "$root/released" "$root/results"
+cp -r pyproject.toml requirements.lock README.md kmsplugin systemd docs deploy dist/kmsplugin{_*.deb,-*.rpm} \
+    tests/machine/{in-systemd,follow}.sh "$root/checkout"
+git archive "$released" | tar -x -C "$root/released"
+next_release "$root/checkout/next.deb"
 echo "Fetching wheels for the container"
-.venv/bin/python -c 'import tomllib
-project = tomllib.load(open("pyproject.toml", "rb"))
-print(*project["build-system"]["requires"], *project["project"]["optional-dependencies"]["cluster"], sep="\n")' \
-    >"$machine/extras.txt"
-for list in requirements.lock "$machine/extras.txt"; do
-    .venv/bin/pip download --quiet --python-version 3.11 --only-binary :all: -d "$root/wheels" -r "$list"
-done
+fetch() { .venv/bin/pip download --quiet --python-version 3.11 --only-binary :all: -d "$root/wheels" "$@"; }
+fetch -r requirements.lock
+fetch -r "$root/released/requirements.lock"
+fetch hatchling kubernetes ansible-core
 
 cat >"$root/etc/systemd/system/check.service" <<'UNIT'
 [Unit]
@@ -37,7 +39,7 @@ mkdir "$cgroup"
 trap 'find "$cgroup" -depth -type d -exec rmdir {} + || true' EXIT
 (
     echo "$BASHPID" >"$cgroup/cgroup.procs"
-    exec timeout --signal=KILL 600 unshare --mount --cgroup --pid --fork --kill-child --mount-proc sh -c '
+    exec timeout --signal=KILL 1200 unshare --mount --cgroup --pid --fork --kill-child --mount-proc sh -c '
         mount -t tmpfs tmpfs /run
         mount -t cgroup2 cgroup2 /sys/fs/cgroup
         exec systemd-nspawn --register=no --keep-unit --private-network --console=pipe -D "$1" -b -- \
