@@ -107,7 +107,7 @@ class Model:
     def sighting(self, node):
         digests = {each.name: digest(node.adopted) for group in node.file.values() for each in group if each.ours}
         return Sighting(
-            "", (1, 34), self.now, node.run, node.name, None, 0, True, frozenset(), digests, {}, "", frozenset()
+            "", (1, 34), self.now, node.run, node.name, None, 0, True, frozenset(), digests, {}, "", True, frozenset()
         )
 
     def survey(self, here, file=None, backends=None):

@@ -81,3 +81,9 @@ def test_no_node_writes_with_a_key_before_every_other_can_read_it(cluster):
     assert stage == 1 and "give that node the key" in why
     assert "configmaps" in (two.etc / "enc/encryption.yaml").read_text()
     assert needs(one, *hurry)[0] == 1
+
+    # The cure in docs/encryption.md. The apiserver asks for the new key within a minute.
+    two.plugin.kill()
+    two.plugin.keyring.rename(two.folder / "aside.json")
+    cluster.start_daemon(two)
+    wait_until(lambda: needs(two, *hurry)[0] == 2, seconds=150, pause=10)

@@ -56,6 +56,8 @@ def test_three_apiservers_leave_aescbc_take_a_fourth_and_go_back(cluster, oldest
         print(*at_once([two], "enable"))
         for process in (started[0], started[2]):
             assert process.popen.wait(600) == 0, process.log.read_text()
+            # An apiserver forbids everything while it starts, which is no reason to blame the kubeconfig.
+            assert "were not asked" not in process.log.read_text()
     assert all(cluster.stored(resource).startswith(OURS) for resource in ("secrets", "configmaps"))
     for node in nodes:
         assert node.restarts == 1 and node.manifest.read_text() == node.manifest_from_cluster()

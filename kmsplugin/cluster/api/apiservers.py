@@ -77,7 +77,8 @@ class Fleet:
             try:
                 sighting = self._look_at(address)
             except (Unreachable, ApiError) as error:
-                if isinstance(error, ApiError) and error.status == 403:
+                # An apiserver that is starting forbids everything. If another answered, our rights are enough.
+                if isinstance(error, ApiError) and error.status == 403 and not sightings:
                     raise
                 if address in self._named:
                     self.unreachable[address] = str(error)

@@ -45,6 +45,8 @@ class Goal:
 
 def behind(facts: Facts, goal: Goal, stage: int) -> list[Finding]:
     """The other apiservers that are not known to have reached a stage."""
+    if facts.api_problem:
+        return list(sight.of_apiservers(facts))
     late = [each for each in facts.apiservers if not each.local and goal.stage_of(each.rules) < stage]
     names = ", ".join(each.name for each in late)
     evidence = f"apiserver {names} has not been seen at stage {stage}"
