@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint stubs lock bench package test-systemd test-image test-node test-rollout servers
+.PHONY: run test test-slow lint stubs lock bench package test-package test-systemd test-image test-node test-rollout servers
 
 run: .venv/.run
 	@mkdir -p -m 700 .dev
@@ -42,6 +42,13 @@ bench: .venv/.dev servers
 
 test-rollout:
 	$(MAKE) test ARGS='-m rollout -n 2 -rP'
+
+# The package's Python is another version and another build than the one in .venv.
+test-package: package
+	printf '#!%s -I\n' $(CURDIR)/build/package/root/usr/lib/kmsplugin/bin/python* >build/package/kmsplugin
+	cat build/package/root/usr/bin/kmsplugin >>build/package/kmsplugin
+	chmod +x build/package/kmsplugin
+	KMSPLUGIN_TEST_COMMAND=$(CURDIR)/build/package/kmsplugin $(MAKE) test
 
 test-node: package servers
 	tests/machine/node.sh

@@ -1,10 +1,12 @@
-"""Settings of the process itself."""
+"""What the process asks of Linux through the C library."""
 
 import ctypes
+import os
 import resource
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
+_MFD_CLOEXEC = 1
 
 
 def forbid_core_dumps() -> None:
@@ -16,6 +18,14 @@ def forbid_core_dumps() -> None:
 
 def signal_when_parent_ends(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def memory_file() -> int:
+    """The descriptor of a file that is on no disk. The package's Python is built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kmsplugin", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _prctl(option: int, value: int) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kmsplugin.core.errors import KmsError
 from kmsplugin.files import read_text
+from kmsplugin.process import memory_file
 
 # Where the distributions keep their CAs. OpenSSL's own idea of that is wrong in a Python that was built elsewhere.
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
@@ -57,7 +58,7 @@ def _load_pair(context: ssl.SSLContext, cert: Pem, key: Pem, error: type[KmsErro
         if mark not in pem.data:
             raise error(f"{pem.name} holds no {what} in PEM form")
     # OpenSSL loads these only from a path, and a key must not be put on a disk.
-    with os.fdopen(os.memfd_create("certificate"), "wb", 0) as one, os.fdopen(os.memfd_create("key"), "wb", 0) as two:
+    with os.fdopen(memory_file(), "wb", 0) as one, os.fdopen(memory_file(), "wb", 0) as two:
         one.write(cert.data)
         two.write(key.data)
         try:

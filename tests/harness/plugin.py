@@ -12,7 +12,7 @@ import grpc
 from kmsplugin.rpc import kms_pb2, kms_pb2_grpc
 from tests.harness.processes import Process, unshare, wait_until
 
-COMMAND = str(Path(sys.executable).with_name("kmsplugin"))
+COMMAND = os.environ.get("KMSPLUGIN_TEST_COMMAND") or str(Path(sys.executable).with_name("kmsplugin"))
 DEK = bytes(range(100, 132))
 
 

@@ -3,8 +3,8 @@
 set -Eeuo pipefail
 . ./follow.sh
 trap 'line="$LINENO: $BASH_COMMAND"; [ "$BASH_SUBSHELL" = 0 ] || exit 1
-    journalctl -b -u kmsplugin -u kubelet --no-pager -o cat | tail -n 25 | cut -c -400
-    tail -n 8 /var/log/pods/*/*/*.log | cut -c -400; sync; echo "FAILED at line $line"' ERR
+    for unit in kmsplugin kubelet; do journalctl -b -u $unit -n 8 --no-pager -o cat; done | cut -c -300
+    tail -n 5 /var/log/pods/*/*/*.log | cut -c -300; sync; echo "FAILED at line $line"' ERR
 export DEBIAN_FRONTEND=noninteractive HOME=/root
 patience=150 pause=4
 manifest=/etc/kubernetes/manifests/kube-apiserver.yaml version=$(kubeadm version -o short)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kmsplugin.core.errors import Unavailable, quoted
+from kmsplugin.process import memory_file
 
 T = TypeVar("T")
 
@@ -146,7 +147,7 @@ class _Conversation(contextlib.ExitStack):
         self._files: dict[str, int] = {}
 
     def file(self, content: bytes = b"") -> str:
-        descriptor = os.memfd_create("tpm")
+        descriptor = memory_file()
         self.callback(os.close, descriptor)
         os.write(descriptor, content)
         self._files[path := f"/proc/self/fd/{descriptor}"] = descriptor

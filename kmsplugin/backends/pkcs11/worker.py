@@ -19,7 +19,7 @@ from pkcs11.exceptions import PKCS11Error
 from kmsplugin.backends.pkcs11.token import Token, cause_of
 from kmsplugin.backends.pkcs11.wire import Answer, Call, DeviceFault, Settings
 from kmsplugin.core.errors import KmsError, printable, unexpected
-from kmsplugin.process import forbid_core_dumps, signal_when_parent_ends
+from kmsplugin.process import forbid_core_dumps, memory_file, signal_when_parent_ends
 
 
 def _end_with(parent: int) -> None:
@@ -31,7 +31,7 @@ def _end_with(parent: int) -> None:
 
 def _open(settings: Settings) -> Token:
     """A module often says why it cannot start only on standard error. It has not had the PIN yet, so that is safe."""
-    with os.fdopen(os.memfd_create("module"), "rb", 0) as said, Path(os.devnull).open("wb") as nowhere:
+    with os.fdopen(memory_file(), "rb", 0) as said, Path(os.devnull).open("wb") as nowhere:
         os.dup2(said.fileno(), 2)
         try:
             return Token(settings)
