@@ -32,7 +32,7 @@
           environment: {DEBIAN_FRONTEND: noninteractive, LC_ALL: C}
           throttle: 1
           register: installed
-          changed_when: installed.stdout is not search('already the newest version|Nothing to do')
+          changed_when: installed.stdout is search('Setting up kmsplugin|Complete!') and 'Nothing to do' not in installed.stdout
 
         - name: Pass on what it said about the daemon
           ansible.builtin.debug:

@@ -120,6 +120,7 @@ play() {
         -e kmsplugin_package="$(echo "$PWD"/kmsplugin_*.deb)" -e kmsplugin_config=/root/config.toml >/root/said 2>&1 || { cat /root/said; false; }
 }
 play
+grep 'changed=[1-9]' /root/said
 play
 grep 'changed=0' /root/said
 systemctl start kmsplugin
