@@ -221,7 +221,7 @@ def test_a_staged_key_that_one_node_lacks_shows_before_and_after_it_writes(new_c
     assert not two.reads("new")
     status = two.plugin.json("status")
     assert status["missing_key_ids"] == [staged] and staged in status["warnings"][0]
-    assert "copy the newest keyring" in two.plugin.run("doctor", code=1).stdout
+    assert "import the newest keyring" in two.plugin.run("doctor", code=1).stdout
     assert f"no configured backend has key id '{staged}'" in two.check(code=1)
 
     shutil.copy(one.plugin.keyring, two.plugin.keyring)

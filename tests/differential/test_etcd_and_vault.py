@@ -122,7 +122,7 @@ def test_we_reach_vault_wherever_its_command_does_and_else_point_at_the_cause(va
     cases += [tuple(dice.choice(list(table)) for table in tables) for _ in range(10 * SCALE)]
     for address, ca, text in cases:
         auth = TokenAuth(save_secret(folder / ".vault-token", text))
-        config = VaultConfig(transit.name, auth, address, transit.mount, ca_file=ca)
+        config = VaultConfig(transit.name, auth, address=address, mount=transit.mount, ca_file=ca)
         problem = problem_of(lambda: VaultBackend(config).list_keys().require_active())  # noqa: B023
         causes = list(filter(None, (addresses[address], authorities[ca], tokens[text])))
         assert re.search("|".join(causes), problem) if causes else not problem, (address, ca, problem)

@@ -6,12 +6,14 @@ can start the apiserver again when its manifest changes.
 
 import contextlib
 import ctypes
+import functools
 import json
 import os
 import shutil
 import threading
 from pathlib import Path
 
+import grpc
 import yaml
 
 from tests.harness.plugin import COMMAND, Plugin
@@ -20,11 +22,24 @@ from tests.harness.processes import Process, oldest_apiserver, require_root, run
 _CLONE_NEWNET = 0x40000000
 
 
+@functools.cache
+def _start_grpc_threads():
+    """gRPC connects from a pool of threads, and a thread stays in the namespace that it was born in.
+
+    Born in a test's own, they would reach no server of any later test. The pool lasts as long as this channel.
+    """
+    channel = grpc.insecure_channel("unix:/dev/null")
+    with contextlib.suppress(grpc.RpcError):
+        channel.unary_unary("/none/None")(b"", timeout=1)
+    return channel
+
+
 @contextlib.contextmanager
 def own_network():
     """This thread, and each process that it starts, has a loopback interface of its own and nothing else."""
     require_root()
     unshare("--net")
+    _start_grpc_threads()
     libc, before = ctypes.CDLL(None), os.open("/proc/thread-self/ns/net", os.O_RDONLY)
     assert libc.unshare(_CLONE_NEWNET) == 0
     try:
