@@ -1,5 +1,6 @@
 """The command line. It parses and prints; each command imports what it needs only when it runs."""
 
+import gc
 import os
 import signal
 import sys
@@ -21,8 +22,13 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
+    gc.disable()  # Imports make many objects and no garbage.
     from kmsplugin.cli.root import run
     from kmsplugin.process import forbid_core_dumps
 
+    gc.freeze()
+    gc.enable()
     forbid_core_dumps()
-    sys.exit(run(sys.argv[1:]))
+    code = run(sys.argv[1:])
+    gc.freeze()  # Spares the search for garbage among every module as Python exits.
+    sys.exit(code)

@@ -14,7 +14,11 @@ from kmsplugin import tls
 from kmsplugin.core.errors import ConfigError, quoted
 
 # No page is ever refused as too large: by then etcd has paid for it.
-_OPTIONS = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.enable_http_proxy", 0),
+    ("SingleThreadedUnaryStream", 1),  # Or grpcio starts a thread for every page of a scan.
+]
 _HOST_AND_PORT = re.compile(r"(?:\[([^\]\s]+)\]|([^\[\]\s:/@]*))(?::([0-9]{1,5}))?(?:/.*)?")
 _PATIENCE = 3.0
 

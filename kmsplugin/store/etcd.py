@@ -1,8 +1,6 @@
 """Reads a live etcd in small pages. It never writes."""
 
-from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
@@ -13,9 +11,7 @@ from kmsplugin.store.dialer import Dialer, EtcdLogin
 # etcd builds a whole page in memory before it sends any of it, and tells no value's size beforehand. So pages
 # start small and grow only while their values are small.
 _FIRST_PAGE = 4
-# A run of large values can still fill one page. So a page has at most 100 keys, or one in 100 of a long range.
-_USUAL_PAGE, _LARGEST_PAGE = 100, 500
-_PAGES_AHEAD = 1
+_LARGEST_PAGE = 200  # A run of large values can still fill one page. Smaller pages make a scan wait for etcd.
 _PAGE_BYTES = 4 << 20
 _WIDE_RANGE = 2000
 _REFUSALS = {
@@ -37,7 +33,8 @@ class Etcd:
         self.prefix = f"/{prefix.strip('/')}/".replace("//", "/")
         self._login, self._dialer = login, Dialer(endpoint, login)
         self._channel = self._dialer.channel()
-        self._send_range: grpc.UnaryUnaryMultiCallable[etcd_pb2.RangeRequest, bytes] = self._channel.unary_unary(
+        # The wire does not tell one reply from a stream of one. As a stream, it is sent for now and taken later.
+        self._send_range: grpc.UnaryStreamMultiCallable[etcd_pb2.RangeRequest, bytes] = self._channel.unary_stream(
             "/etcdserverpb.KV/Range", etcd_pb2.RangeRequest.SerializeToString
         )
         self._token: tuple[tuple[str, str], ...] = ()
@@ -66,30 +63,14 @@ class Etcd:
         return {url for member in reply.members for url in member.client_urls}
 
     def scan(self, folder: str) -> Iterator[etcd_pb2.KeyValue]:
-        """Every key that begins with `folder`, at one revision. The next pages travel while one is being read."""
-        pages = self._pages(folder.encode())
-        with ThreadPoolExecutor(1) as fetcher:
-            coming = deque(fetcher.submit(next, pages, None) for _ in range(_PAGES_AHEAD))
-            while (page := coming.popleft().result()) is not None:
-                coming.append(fetcher.submit(next, pages, None))
-                yield from page.kvs
-
-    def _pages(self, start: bytes) -> Iterator[etcd_pb2.RangeResponse]:
-        ends = [_after(start)]
-        request = etcd_pb2.RangeRequest(key=start, limit=_FIRST_PAGE)
-        largest = 0
+        """Every key that begins with `folder`, at one revision. The next page travels while one is being read."""
+        ends = [_after(folder.encode())]
+        request = etcd_pb2.RangeRequest(key=folder.encode(), range_end=ends[0], limit=_FIRST_PAGE)
+        coming = self._ask(request)
         while ends:
-            request.range_end = ends[-1]
-            try:
-                data = self._range(request, timeout=60)
-            except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.OUT_OF_RANGE or not request.revision:
-                    raise self._failure(error) from None
-                request.revision = 0  # Compacted under us. Going on at the newest still sees every key.
-                continue
-            page = etcd_pb2.RangeResponse.FromString(data)
+            page = etcd_pb2.RangeResponse()
+            size = page.ParseFromString(self._page(request, coming))
             self.revision = request.revision = request.revision or page.header.revision
-            largest = largest or min(_LARGEST_PAGE, max(_USUAL_PAGE, page.count // 100))
             if page.more:
                 request.key = page.kvs[-1].key + b"\0"
                 # etcd walks the rest of the range for every page, which makes a scan quadratic. So nearer ends are
@@ -99,27 +80,43 @@ class Etcd:
             else:
                 request.key = ends.pop()
             if page.kvs:
-                fitting = _PAGE_BYTES * len(page.kvs) // len(data)
-                request.limit = max(1, min(largest, 2 * request.limit, fitting))
-                yield page
+                fitting = _PAGE_BYTES * len(page.kvs) // size
+                request.limit = max(1, min(_LARGEST_PAGE, 2 * request.limit, fitting))
+            if ends:
+                request.range_end = ends[-1]
+                coming = self._ask(request)
+            yield from page.kvs
+
+    def _page(self, request: etcd_pb2.RangeRequest, coming: Iterator[bytes]) -> bytes:
+        while True:
+            try:
+                return self._reply(request, coming)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.OUT_OF_RANGE or not request.revision:
+                    raise self._failure(error) from None
+            request.revision = 0  # Compacted under us. Going on at the newest still sees every key.
+            coming = self._ask(request)
 
     def _first_key(self) -> etcd_pb2.RangeResponse:
         start = self.prefix.encode()
         try:
             request = etcd_pb2.RangeRequest(key=start, range_end=_after(start), limit=1)
-            return etcd_pb2.RangeResponse.FromString(self._range(request, timeout=10))
+            return etcd_pb2.RangeResponse.FromString(self._reply(request, self._ask(request, timeout=10)))
         except grpc.RpcError as error:
             raise self._failure(error) from None
 
-    def _range(self, request: etcd_pb2.RangeRequest, timeout: float) -> bytes:
+    def _ask(self, request: etcd_pb2.RangeRequest, timeout: float = 60) -> Iterator[bytes]:
         """The reply comes as bytes, since its size decides the next page's."""
+        return self._send_range(request, timeout=timeout, metadata=self._token)
+
+    def _reply(self, request: etcd_pb2.RangeRequest, coming: Iterator[bytes]) -> bytes:
         try:
-            return self._send_range(request, timeout=timeout, metadata=self._token)
+            return b"".join(coming)
         except grpc.RpcError as error:
             if error.code() != grpc.StatusCode.UNAUTHENTICATED or not self._token:
                 raise
         self._log_in()  # The token has expired.
-        return self._send_range(request, timeout=timeout, metadata=self._token)
+        return b"".join(self._ask(request))
 
     def _log_in(self) -> None:
         request = etcd_pb2.AuthenticateRequest(name=self._login.user, password=self._login.password)
