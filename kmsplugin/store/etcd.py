@@ -11,7 +11,7 @@ from kmsplugin.store.dialer import Dialer, EtcdLogin
 # etcd builds a whole page in memory before it sends any of it, and tells no value's size beforehand. So pages
 # start small and grow only while their values are small.
 _FIRST_PAGE = 4
-_LARGEST_PAGE = 200  # A run of large values can still fill one page. Smaller pages make a scan wait for etcd.
+_LARGEST_PAGE = 300  # A run of large values can still fill one page. Smaller pages make a scan wait for etcd.
 _PAGE_BYTES = 4 << 20
 _WIDE_RANGE = 2000
 _REFUSALS = {
