@@ -11,8 +11,10 @@ from kmsplugin.store.dialer import Dialer, EtcdLogin
 # etcd builds a whole page in memory before it sends any of it, and tells no value's size beforehand. So pages
 # start small and grow only while their values are small.
 _FIRST_PAGE = 4
-_LARGEST_PAGE = 300  # A run of large values can still fill one page. Smaller pages make a scan wait for etcd.
-_PAGE_BYTES = 4 << 20
+# A run of large values can still fill one page. So a page has at most 100 keys, or a tenth of a long range, and never
+# more than a page of `kubectl get`.
+_USUAL_PAGE, _LARGEST_PAGE = 100, 500
+_PAGE_BYTES = 2 << 20
 _WIDE_RANGE = 2000
 _REFUSALS = {
     "user name is empty": "it wants a login; give --etcd-user and --etcd-password-file, or set ETCDCTL_USER",
@@ -66,11 +68,12 @@ class Etcd:
         """Every key that begins with `folder`, at one revision. The next page travels while one is being read."""
         ends = [_after(folder.encode())]
         request = etcd_pb2.RangeRequest(key=folder.encode(), range_end=ends[0], limit=_FIRST_PAGE)
-        coming = self._ask(request)
+        coming, largest = self._ask(request), 0
         while ends:
             page = etcd_pb2.RangeResponse()
             size = page.ParseFromString(self._page(request, coming))
             self.revision = request.revision = request.revision or page.header.revision
+            largest = largest or min(_LARGEST_PAGE, max(_USUAL_PAGE, page.count // 10))
             if page.more:
                 request.key = page.kvs[-1].key + b"\0"
                 # etcd walks the rest of the range for every page, which makes a scan quadratic. So nearer ends are
@@ -81,7 +84,7 @@ class Etcd:
                 request.key = ends.pop()
             if page.kvs:
                 fitting = _PAGE_BYTES * len(page.kvs) // size
-                request.limit = max(1, min(_LARGEST_PAGE, 2 * request.limit, fitting))
+                request.limit = max(1, min(largest, 2 * request.limit, fitting))
             if ends:
                 request.range_end = ends[-1]
                 coming = self._ask(request)

@@ -74,10 +74,11 @@ class Opener:
             return Protection(name, "damaged", str(error)), None
         data, record.data = record.data, b""
         slot = name, record.SerializeToString(deterministic=True)
-        if slot not in self._deks:
+        if (known := self._deks.get(slot)) is None:
             wrapped = WrappedDek(record.key_id, record.wrapped_dek, dict(record.annotations))
-            self._deks[slot] = self._open_dek(name, wrapped, next((p for p in providers if p.name == name), None))
-        protection, dek = self._deks[slot]
+            provider = next((each for each in providers if each.name == name), None)
+            known = self._deks[slot] = self._open_dek(name, wrapped, provider)
+        protection, dek = known
         if dek is None:
             return protection, None
         try:
