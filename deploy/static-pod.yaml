@@ -32,16 +32,18 @@ spec:
           drop: [ALL]
       resources:
         requests:
-          cpu: 50m
+          # On a busy node this is its share of the CPU. The apiserver waits for it, so it gets as much.
+          cpu: 250m
           memory: 192Mi
       # A restart empties the memory that carries the cluster through an outage, so this must not depend
-      # on the backend. Naming the socket keeps it from depending on the config file too.
+      # on the backend. Naming the socket keeps it from depending on the config file too. It is patient,
+      # since a restart would only make a busy node worse.
       livenessProbe:
         exec:
           command: [kmsplugin, status, --live, --socket, /run/kmsplugin/kms.sock]
-        initialDelaySeconds: 10
-        periodSeconds: 20
-        timeoutSeconds: 15
+        initialDelaySeconds: 60
+        periodSeconds: 60
+        timeoutSeconds: 60
         failureThreshold: 3
       volumeMounts:
         - {name: socket, mountPath: /run/kmsplugin}

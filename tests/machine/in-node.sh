@@ -104,7 +104,7 @@ the_timers_rotation() {
 }
 
 the_static_pod_under_the_kubelet() {
-    ctr --namespace k8s.io images import pod.tar
+    ctr --namespace k8s.io images list | grep localhost/kmsplugin >/dev/null || ctr --namespace k8s.io images import pod.tar
     systemctl --quiet disable --now kmsplugin
     follow container.md "The pod"
     chown -R 65532:65532 /var/lib/kmsplugin
@@ -113,6 +113,8 @@ the_static_pod_under_the_kubelet() {
     eventually 'pgrep -u 65532 -f "kmsplugin serve" >/dev/null && [ -S /run/kmsplugin/kms.sock ]'
     patience=15 eventually 'kmsplugin check >/root/said 2>&1' || { cat /root/said; false; }
     tail -n 1 /root/said
+    # Only the first container has a log, if the probe has never had it restarted.
+    [ "$(ls "$(ls -dt /var/log/pods/*kmsplugin*/kmsplugin | head -n 1)")" = 0.log ]
 }
 
 the_way_back() {
