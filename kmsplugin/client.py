@@ -16,6 +16,7 @@ from kmsplugin.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
 
 T = TypeVar("T")
 _TIMEOUT = 8.0
+_BACKEND_TIMEOUT = 30.0  # For calls that wait for every backend's answer. A TPM has 15 s for its own.
 _ANSWERS = {
     grpc.StatusCode.NOT_FOUND: UnknownKey,
     grpc.StatusCode.INVALID_ARGUMENT: BadCiphertext,
@@ -103,14 +104,15 @@ class Daemon(KmsPlugin):
         return _report(self._ask(lambda: self._admin.GetReport(admin_pb2.GetReportRequest(), timeout=_TIMEOUT)))
 
     def refresh(self) -> Report:
-        return _report(self._ask(lambda: self._admin.Refresh(admin_pb2.RefreshRequest(), timeout=_TIMEOUT)))
+        request = admin_pb2.RefreshRequest()
+        return _report(self._ask(lambda: self._admin.Refresh(request, timeout=_BACKEND_TIMEOUT)))
 
     def unwrap(self, wrapped: WrappedDek) -> bytes:
         """Decrypt alone might answer from memory, so Prove goes first. Only Decrypt, which is logged, gives a DEK."""
         request = admin_pb2.ProveRequest(
             key_id=wrapped.key_id, ciphertext=wrapped.ciphertext, annotations=wrapped.annotations
         )
-        self._ask(lambda: self._admin.Prove(request, timeout=_TIMEOUT))
+        self._ask(lambda: self._admin.Prove(request, timeout=_BACKEND_TIMEOUT))
         return self.decrypt(wrapped)
 
 

@@ -30,7 +30,6 @@ _CODES = (
     (errors.BadCiphertext | errors.BadPlaintext, grpc.StatusCode.INVALID_ARGUMENT),
 )
 _LONGEST_CALL = 30.0
-_LONGEST_REFRESH = 6.0
 _TIME_TO_ANSWER = 0.5
 
 
@@ -41,11 +40,9 @@ def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
     return grpc.StatusCode.INTERNAL, errors.unexpected(error)
 
 
-async def _before_deadline(
-    context: Context, work: Callable[[Deadline], Awaitable[T]], longest: float = _LONGEST_CALL
-) -> T:
+async def _before_deadline(context: Context, work: Callable[[Deadline], Awaitable[T]]) -> T:
     """Gives up a little early, so that the caller hears the cause rather than its own timeout."""
-    left = min(context.time_remaining() or longest, longest)
+    left = min(context.time_remaining() or _LONGEST_CALL, _LONGEST_CALL)
     left -= min(_TIME_TO_ANSWER, left / 8)
     try:
         async with asyncio.timeout(left):
@@ -131,7 +128,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
 
     async def Refresh(self, request: admin_pb2.RefreshRequest, context: Context) -> admin_pb2.Report:
         with contextlib.suppress(errors.Unavailable):
-            await _before_deadline(context, lambda _: self._refresh(), _LONGEST_REFRESH)
+            await _before_deadline(context, lambda _: self._refresh())
         return admin_pb2.Report(**asdict(self._report()))
 
     async def Prove(self, request: admin_pb2.ProveRequest, context: Context) -> admin_pb2.ProveResponse:

@@ -8,14 +8,17 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kmsplugin.address import SocketAddress
 from kmsplugin.backends.local import sealed, tpm
 from kmsplugin.backends.recovery.keyfile import read_key
+from kmsplugin.client import Daemon
 from kmsplugin.core.errors import Unavailable
 from tests.backends.test_local import KILLED, ids
 from tests.cluster.test_apiserver import config_for
@@ -176,6 +179,20 @@ def test_the_daemon_asks_the_tpm_only_when_the_file_changes_and_names_one_that_h
     node.chip.cut_power()
     node.wait_for_state("ok")
     assert node.decrypt(wrapped) == DEK
+
+
+def test_a_proof_waits_for_a_slow_tpm_and_a_refresh_for_one_that_hangs(node, etcd):
+    etcd.store("/registry/secrets/default/one", node.start().encrypt())
+    time.sleep(2.5)  # Until then, the start's own unsealing counts as the proof.
+    node.chip.process.signal(signal.SIGSTOP)
+    threading.Timer(11, node.chip.process.signal, [signal.SIGCONT]).start()
+    assert "OK: all 1 object(s)" in node.run("verify", *etcd.flags).stdout
+
+    # `key seal` takes this answer as proof that the daemon opens the new file.
+    node.chip.process.signal(signal.SIGSTOP)
+    node.keyring.write_text(node.keyring.read_text() + "\n")
+    (backend,) = Daemon(SocketAddress.parse(str(node.socket), node.folder)).refresh().backends
+    assert backend.state == "degraded" and "gave no answer" in backend.cause
 
 
 def test_each_fault_of_a_tpm_has_its_cause_and_cure(node):

@@ -10,7 +10,10 @@ from kmsplugin.store.census import Batch
 from kmsplugin.store.opening import Protection
 from kmsplugin.store.values import IDENTITY, KMS_V2
 
-_RESTORE_KEY = "give this node the key: import the newest keyring, keep or put back its backend, or undo its retirement"
+_RESTORE_KEY = (
+    "if `kmsplugin doctor` finds a backend failing, mend it; or else give this node the key: "
+    "import the newest keyring, keep or put back its backend, or undo its retirement"
+)
 _RESTORE_OBJECT = "restore each from a backup, or delete it with etcdctl: one such object fails every list"
 
 
