@@ -37,7 +37,7 @@ def join(cluster, oldest):
 
 @pytest.mark.parametrize("oldest", [False, True], ids=["1.34", "1.29"])
 def test_three_apiservers_leave_aescbc_take_a_fourth_and_go_back(cluster, oldest):
-    one, two, three = nodes = [cluster.add(old_file(), oldest) for _ in range(3)]
+    one, _, three = nodes = [cluster.add(old_file(), oldest) for _ in range(3)]
     one.kubectl("create", "secret", "generic", "one", "--from-literal=value=the-content")
     one.kubectl("create", "configmap", "one", "--from-literal=value=the-content")
 
@@ -51,10 +51,12 @@ def test_three_apiservers_leave_aescbc_take_a_fourth_and_go_back(cluster, oldest
 
     wait_until(all_have_their_flag, seconds=600, pause=1)
     with cluster.traffic():
-        kill_once(started[1], "Stage 1")
-        kill_once(two.spawn("enable", "--wait", "10m"), "Stage 2")
-        print(*at_once([two], "enable"))
-        for process in (started[0], started[2]):
+        # Whichever node came last has no stage 1, since the others read already.
+        early = next(at for at, process in enumerate(started) if "Stage 1" in process.log.read_text())
+        kill_once(started.pop(early), "Stage 1")
+        kill_once(nodes[early].spawn("enable", "--wait", "10m"), "Stage 2")
+        print(*at_once([nodes[early]], "enable"))
+        for process in started:
             assert process.popen.wait(600) == 0, process.log.read_text()
             # An apiserver forbids everything while it starts, which is no reason to blame the kubeconfig.
             assert "were not asked" not in process.log.read_text()
