@@ -184,6 +184,9 @@ class Kube:
         options: dict[str, Any] = {"maxsize": self._connections}
         if self.server.startswith("https:"):
             options["ssl_context"] = context = tls.client_context(self._ca, credential.pair, ConfigError)
+            # urllib3 sets these anew for each connection, while other threads copy them out of the same context. A
+            # hello with half-freed protocols ends in a decode error. With none, the server speaks HTTP/1.1 anyway.
+            context.set_alpn_protocols = lambda _: None  # type: ignore[method-assign, assignment]
             options |= {"server_hostname": self._tls_name} if self._tls_name else {}
             if self._cluster.insecure_skip_tls_verify:
                 context.check_hostname, options["cert_reqs"] = False, ssl.CERT_NONE
