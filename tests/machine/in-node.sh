@@ -118,6 +118,7 @@ the_static_pod_under_the_kubelet() {
 }
 
 the_way_back() {
+    eventually secret_reads  # A resumed run has only just booted.
     kmsplugin disable
     secret_reads
     [[ $(stored) == *the-content* ]]
