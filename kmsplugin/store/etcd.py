@@ -16,6 +16,7 @@ _FIRST_PAGE = 4
 _USUAL_PAGE, _LARGEST_PAGE = 100, 500
 _PAGE_BYTES = 2 << 20
 _WIDE_RANGE = 2000
+_PAGE_TIMEOUT, _SHORT_TIMEOUT = 60.0, 10.0
 _REFUSALS = {
     "user name is empty": "it wants a login; give --etcd-user and --etcd-password-file, or set ETCDCTL_USER",
     "authentication failed": "it rejects the user name or the password",
@@ -58,7 +59,7 @@ class Etcd:
     def member_urls(self) -> set[str]:
         try:
             reply = etcd_pb2_grpc.ClusterStub(self._channel).MemberList(
-                etcd_pb2.MemberListRequest(), timeout=10, metadata=self._token
+                etcd_pb2.MemberListRequest(), timeout=_SHORT_TIMEOUT, metadata=self._token
             )
         except grpc.RpcError:
             return set()
@@ -68,10 +69,10 @@ class Etcd:
         """Every key that begins with `folder`, at one revision. The next page travels while one is being read."""
         ends = [_after(folder.encode())]
         request = etcd_pb2.RangeRequest(key=folder.encode(), range_end=ends[0], limit=_FIRST_PAGE)
-        coming, largest = self._ask(request), 0
+        coming, largest = None, 0
         while ends:
             page = etcd_pb2.RangeResponse()
-            size = page.ParseFromString(self._page(request, coming))
+            size = page.ParseFromString(self._reply(request, _PAGE_TIMEOUT, coming))
             self.revision = request.revision = request.revision or page.header.revision
             largest = largest or min(_LARGEST_PAGE, max(_USUAL_PAGE, page.count // 10))
             if page.more:
@@ -87,44 +88,39 @@ class Etcd:
                 request.limit = max(1, min(largest, 2 * request.limit, fitting))
             if ends:
                 request.range_end = ends[-1]
-                coming = self._ask(request)
+                coming = self._ask(request, _PAGE_TIMEOUT)
             yield from page.kvs
-
-    def _page(self, request: etcd_pb2.RangeRequest, coming: Iterator[bytes]) -> bytes:
-        while True:
-            try:
-                return self._reply(request, coming)
-            except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.OUT_OF_RANGE or not request.revision:
-                    raise self._failure(error) from None
-            request.revision = 0  # Compacted under us. Going on at the newest still sees every key.
-            coming = self._ask(request)
 
     def _first_key(self) -> etcd_pb2.RangeResponse:
         start = self.prefix.encode()
-        try:
-            request = etcd_pb2.RangeRequest(key=start, range_end=_after(start), limit=1)
-            return etcd_pb2.RangeResponse.FromString(self._reply(request, self._ask(request, timeout=10)))
-        except grpc.RpcError as error:
-            raise self._failure(error) from None
+        request = etcd_pb2.RangeRequest(key=start, range_end=_after(start), limit=1)
+        return etcd_pb2.RangeResponse.FromString(self._reply(request, _SHORT_TIMEOUT))
 
-    def _ask(self, request: etcd_pb2.RangeRequest, timeout: float = 60) -> Iterator[bytes]:
+    def _ask(self, request: etcd_pb2.RangeRequest, timeout: float) -> Iterator[bytes]:
         """The reply comes as bytes, since its size decides the next page's."""
         return self._send_range(request, timeout=timeout, metadata=self._token)
 
-    def _reply(self, request: etcd_pb2.RangeRequest, coming: Iterator[bytes]) -> bytes:
-        try:
-            return b"".join(coming)
-        except grpc.RpcError as error:
-            if error.code() != grpc.StatusCode.UNAUTHENTICATED or not self._token:
-                raise
-        self._log_in()  # The token has expired.
-        return b"".join(self._ask(request))
+    def _reply(self, request: etcd_pb2.RangeRequest, timeout: float, coming: Iterator[bytes] | None = None) -> bytes:
+        """`coming` is a reply that was sent for earlier. Its time may have run out while the caller was busy."""
+        may_log_in = bool(self._token)
+        while True:
+            try:
+                return b"".join(coming or self._ask(request, timeout))
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.OUT_OF_RANGE and request.revision:
+                    request.revision = 0  # Compacted under us. Going on at the newest still sees every key.
+                elif error.code() == grpc.StatusCode.UNAUTHENTICATED and may_log_in:
+                    may_log_in = False
+                    self._log_in()  # The token has expired.
+                elif error.code() != grpc.StatusCode.DEADLINE_EXCEEDED or coming is None:
+                    raise self._failure(error) from None
+            coming = None
 
     def _log_in(self) -> None:
         request = etcd_pb2.AuthenticateRequest(name=self._login.user, password=self._login.password)
         try:
-            self._token = (("token", etcd_pb2_grpc.AuthStub(self._channel).Authenticate(request, timeout=10).token),)
+            reply = etcd_pb2_grpc.AuthStub(self._channel).Authenticate(request, timeout=_SHORT_TIMEOUT)
+            self._token = (("token", reply.token),)
         except grpc.RpcError as error:
             if "authentication is not enabled" not in (error.details() or ""):
                 raise self._failure(error) from None

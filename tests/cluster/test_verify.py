@@ -2,12 +2,14 @@
 
 import json
 import random
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from kmsplugin.store.dialer import EtcdLogin
-from kmsplugin.store.etcd import Etcd
+from kmsplugin.store.etcd import Etcd, EtcdUnreachable
 from tests.backends.test_vault import plain_transit
 from tests.harness.kube import stored_value
 from tests.harness.plugin import DEK, cli, refusal
@@ -185,6 +187,24 @@ def test_a_scan_sees_every_key_once_and_has_etcd_send_little_more_than_the_data(
     store = Etcd(etcd.url, EtcdLogin(etcd.ca.file, etcd.cert, etcd.key), "/registry")
     assert [entry.key.decode() for entry in store.scan("/registry/secrets/")] == sorted(keys)
     assert etcd.metric("etcd_network_client_grpc_sent_bytes_total") - before < 1.3 * (40 << 20)
+
+
+def test_a_scan_waits_for_a_slow_reader_but_not_for_an_etcd_that_hangs(etcd, monkeypatch):
+    for number in range(12):
+        etcd.put(f"/registry/secrets/a/{number}", bytes(1 << 20))
+    store = Etcd(etcd.url, EtcdLogin(etcd.ca.file, etcd.cert, etcd.key), "/registry")
+    monkeypatch.setattr("kmsplugin.store.etcd._PAGE_TIMEOUT", 2)
+    scan = store.scan("/registry/secrets/")
+    next(scan)
+    etcd.process.signal(signal.SIGSTOP)
+    time.sleep(2.5)  # The time of the page that was sent for runs out.
+    etcd.process.signal(signal.SIGCONT)
+    assert len(list(scan)) == 11
+    scan = store.scan("/registry/secrets/")
+    next(scan)
+    etcd.process.signal(signal.SIGSTOP)
+    with pytest.raises(EtcdUnreachable, match="cannot read etcd"):
+        list(scan)
 
 
 def test_names_from_etcd_cannot_steer_the_terminal(daemon, etcd):
