@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kmsplugin.core.backend import Backend
 from kmsplugin.core.messages import lost_keys, replaced_key
@@ -36,8 +36,14 @@ class Lineup:
             monitor.start()
         await asyncio.wait(waiting, timeout=FIRST_ANSWER_PATIENCE)
 
-    async def refresh(self) -> None:
-        await asyncio.gather(*(monitor.refresh() for monitor in self.monitors))
+    async def refresh(self, on_finish: Callable[[str], None] = lambda _: None) -> None:
+        """`on_finish` is told each backend's name as its refresh ends, well or badly."""
+
+        async def refresh_one(monitor: Monitor) -> None:
+            await monitor.refresh()
+            on_finish(monitor.name)
+
+        await asyncio.gather(*map(refresh_one, self.monitors))
 
     async def stop(self) -> None:
         await asyncio.gather(*(monitor.stop() for monitor in self.monitors))

@@ -1,6 +1,7 @@
 """What the daemon says about itself. proto/admin.proto and `status --json` have the same fields."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
@@ -62,3 +63,17 @@ class Report:
     # Why the socket's name no longer leads to this daemon.
     socket_problem: str = ""
     log_lines_dropped: int = 0
+
+    def vouching_only_for(self, names: Collection[str], cause: str) -> "Report":
+        """The same, with every other backend that seemed to work as degraded by `cause`."""
+        backends = tuple(
+            replace(each, state="degraded", cause=cause) if each.state == "ok" and each.name not in names else each
+            for each in self.backends
+        )
+        return replace(self, state=overall_state(backends), backends=backends)
+
+
+def overall_state(backends: Sequence[BackendReport]) -> State:
+    """The writer's, or degraded if only a reader fails."""
+    writer, *readers = backends
+    return "degraded" if writer.state == "ok" and any(each.state != "ok" for each in readers) else writer.state

@@ -13,7 +13,7 @@ from kmsplugin.core.memory import Intermediate, slot_of
 from kmsplugin.core.messages import missing_key
 from kmsplugin.core.missing import MissingKeys
 from kmsplugin.core.monitor import Monitor, Sample
-from kmsplugin.core.report import Report, State
+from kmsplugin.core.report import Report, overall_state
 from kmsplugin.core.switchboard import Status, Switchboard
 
 T = TypeVar("T")
@@ -101,12 +101,9 @@ class KeyService:
     def report(self) -> Report:
         lineup, (healthz, key_id) = self._board.serving, self.status()
         backends = tuple(monitor.report() for monitor in lineup.monitors)
-        state: State = backends[0].state
-        if state == "ok" and any(backend.state != "ok" for backend in backends):
-            state = "degraded"
         missing = self._missing.recent(lambda wrapped: self._route(wrapped, []) is not None)
         return Report(
-            state,
+            overall_state(backends),
             healthz,
             key_id,
             lineup.policy.hierarchy,

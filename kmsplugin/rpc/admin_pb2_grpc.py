@@ -62,7 +62,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Refresh(self, request, context):
-        """Reads every backend again, then answers. A backend that hangs is not waited for.
+        """Reads every backend again, then answers. One that has not finished by the call's deadline shows as degraded.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

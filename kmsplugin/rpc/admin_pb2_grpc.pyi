@@ -34,7 +34,7 @@ class AdminStub:
     GetReport: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetReportRequest, _admin_pb2.Report]
     """Answers from memory."""
     Refresh: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RefreshRequest, _admin_pb2.Report]
-    """Reads every backend again, then answers. A backend that hangs is not waited for."""
+    """Reads every backend again, then answers. One that has not finished by the call's deadline shows as degraded."""
     Prove: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ProveRequest, _admin_pb2.ProveResponse]
     """Opens a wrapped DEK as a new daemon would, with nothing from memory, and throws the DEK away.
     It fails with Decrypt's status codes.
@@ -46,7 +46,7 @@ class AdminAsyncStub(AdminStub):
     GetReport: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetReportRequest, _admin_pb2.Report]  # type: ignore[assignment]
     """Answers from memory."""
     Refresh: _aio.UnaryUnaryMultiCallable[_admin_pb2.RefreshRequest, _admin_pb2.Report]  # type: ignore[assignment]
-    """Reads every backend again, then answers. A backend that hangs is not waited for."""
+    """Reads every backend again, then answers. One that has not finished by the call's deadline shows as degraded."""
     Prove: _aio.UnaryUnaryMultiCallable[_admin_pb2.ProveRequest, _admin_pb2.ProveResponse]  # type: ignore[assignment]
     """Opens a wrapped DEK as a new daemon would, with nothing from memory, and throws the DEK away.
     It fails with Decrypt's status codes.
@@ -67,7 +67,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.RefreshRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.Report, _abc.Awaitable[_admin_pb2.Report]]:
-        """Reads every backend again, then answers. A backend that hangs is not waited for."""
+        """Reads every backend again, then answers. One that has not finished by the call's deadline shows as degraded."""
 
     @_abc_1.abstractmethod
     def Prove(

@@ -1,7 +1,6 @@
 """The gRPC services. They copy fields, keep the caller's deadline, and map the core's errors to codes."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
@@ -22,6 +21,8 @@ T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 # Is told the method, the code and the seconds of each call.
 OnCall = Callable[[str, str, float], None]
+# Reads every backend again, for at most that many seconds, and reports.
+Refresher = Callable[[float], Awaitable[Report]]
 
 _CODES = (
     (errors.Unavailable, grpc.StatusCode.UNAVAILABLE),
@@ -40,10 +41,14 @@ def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
     return grpc.StatusCode.INTERNAL, errors.unexpected(error)
 
 
-async def _before_deadline(context: Context, work: Callable[[Deadline], Awaitable[T]]) -> T:
-    """Gives up a little early, so that the caller hears the cause rather than its own timeout."""
+def _patience(context: Context) -> float:
+    """A little less than the caller's, so that it hears the cause rather than its own timeout."""
     left = min(context.time_remaining() or _LONGEST_CALL, _LONGEST_CALL)
-    left -= min(_TIME_TO_ANSWER, left / 8)
+    return left - min(_TIME_TO_ANSWER, left / 8)
+
+
+async def _before_deadline(context: Context, work: Callable[[Deadline], Awaitable[T]]) -> T:
+    left = _patience(context)
     try:
         async with asyncio.timeout(left):
             return await work(Deadline.after(left))
@@ -116,9 +121,7 @@ class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
 class Admin(admin_pb2_grpc.AdminServicer):
     """What the command line calls."""
 
-    def __init__(
-        self, service: KeyService, report: Callable[[], Report], refresh: Callable[[], Awaitable[None]]
-    ) -> None:
+    def __init__(self, service: KeyService, report: Callable[[], Report], refresh: Refresher) -> None:
         self._service = service
         self._report = report
         self._refresh = refresh
@@ -127,9 +130,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
         return admin_pb2.Report(**asdict(self._report()))
 
     async def Refresh(self, request: admin_pb2.RefreshRequest, context: Context) -> admin_pb2.Report:
-        with contextlib.suppress(errors.Unavailable):
-            await _before_deadline(context, lambda _: self._refresh())
-        return admin_pb2.Report(**asdict(self._report()))
+        return admin_pb2.Report(**asdict(await self._refresh(_patience(context))))
 
     async def Prove(self, request: admin_pb2.ProveRequest, context: Context) -> admin_pb2.ProveResponse:
         wrapped = WrappedDek(request.key_id, request.ciphertext, dict(request.annotations))

@@ -94,9 +94,16 @@ class Daemon:
             log_lines_dropped=logs.output.dropped,
         )
 
-    async def _refresh(self) -> None:
-        await self._reloader.settled()
-        await self._board.serving.refresh()
+    async def _refresh(self, patience: float) -> Report:
+        """A backend that has not finished in time must not pass for working on the strength of its last refresh."""
+        finished: set[str] = set()
+        try:
+            async with asyncio.timeout(patience):
+                await self._reloader.settled()
+                await self._board.serving.refresh(finished.add)
+        except TimeoutError:
+            return self._report().vouching_only_for(finished, f"its refresh did not finish within {patience:.0f} s")
+        return self._report()
 
     async def _take_settings(self, config: Config) -> None:
         await self._telemetry.listen(config.metrics)

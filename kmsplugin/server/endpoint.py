@@ -1,7 +1,7 @@
 """The gRPC server, with its health and reflection services."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection
 from kmsplugin.core.report import Report
 from kmsplugin.core.service import KeyService
 from kmsplugin.rpc import admin_pb2, admin_pb2_grpc, kms_pb2_grpc
-from kmsplugin.server.adapters import Admin, Kms, OnCall
+from kmsplugin.server.adapters import Admin, Kms, OnCall, Refresher
 from kmsplugin.server.listener import Listener
 
 MAX_MESSAGE = 64 * 1024
@@ -28,7 +28,7 @@ class Endpoint:
         listener: Listener,
         service: KeyService,
         report: Callable[[], Report],
-        refresh: Callable[[], Awaitable[None]],
+        refresh: Refresher,
         on_call: OnCall,
     ) -> None:
         self._listener = listener

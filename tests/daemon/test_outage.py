@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from kmsplugin.rpc import admin_pb2, admin_pb2_grpc
 from tests.harness.plugin import DEK, decrypt_request, refusal
 from tests.harness.processes import wait_until
 from tests.harness.relay import Relay
@@ -127,6 +128,20 @@ def test_misses_stuck_on_a_hung_backend_hold_up_nothing_and_end_before_their_dea
     assert not any(miss.done() for miss in misses)
     assert {refusal(miss.result)[0] for miss in misses} == {"UNAVAILABLE"}
     assert relay.count("/decrypt/") == before + 8
+
+
+@pytest.mark.parametrize("writes", [True, False])
+def test_a_refresh_that_does_not_finish_does_not_pass_for_one_that_went_well(plugin, transit, relay, writes):
+    plugin.run("key", "init")
+    hanging = transit.backend(address=relay.url, timeout="5m")
+    plugin.configure(*([hanging, plugin.local] if writes else [plugin.local, hanging]), refresh_interval="1h").start()
+    refresh = admin_pb2_grpc.AdminStub(plugin.channel).Refresh
+    assert refresh(admin_pb2.RefreshRequest(), timeout=30).state == "ok"
+    relay.hang()
+    report = refresh(admin_pb2.RefreshRequest(), timeout=4)
+    vault, local = report.backends if writes else reversed(report.backends)
+    assert (report.state, vault.state, local.state) == ("degraded", "degraded", "ok")
+    assert "did not finish" in vault.cause and plugin.status().healthz == "ok"
 
 
 def test_concurrent_misses_for_one_ciphertext_make_one_backend_call(plugin, transit, relay):
