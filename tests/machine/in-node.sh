@@ -119,8 +119,13 @@ the_static_pod_under_the_kubelet() {
 
 the_way_back() {
     eventually secret_reads  # A resumed run has only just booted.
+    eventually 'kmsplugin status >/dev/null 2>&1'
+    local pod_daemon
+    pod_daemon=$(pgrep -o -u 65532 -f "kmsplugin serve")
     kmsplugin disable
     secret_reads
+    # The pod's probe has had time to fail three times by now, on a busy node, and the daemon is still the same.
+    eventually "[ \$(ps -o etimes= -p $pod_daemon) -gt 420 ]"
     [[ $(stored) == *the-content* ]]
     cmp "$manifest" /root/manifest
     upgrade_would_change_nothing
