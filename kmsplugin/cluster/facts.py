@@ -119,6 +119,7 @@ class Facts:
     storage: Storage = Storage()
     batches: Sequence[Batch] = ()  # Opened with the plan's providers and keys.
     down: Sequence[str] = ()  # Control-plane nodes with no live apiserver. Only a rollout asks.
+    api_down: bool = False  # The API's problem is that it gave no answer, and not that it refused us.
 
     @cached_property
     def key_ids(self) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from kmsplugin.address import SocketAddress
 from kmsplugin.client import Keyholder
 from kmsplugin.cluster import leases
-from kmsplugin.cluster.api.access import KubeAccess
+from kmsplugin.cluster.api.access import KubeAccess, Unreachable
 from kmsplugin.cluster.facts import Apiserver, EtcdCluster, Facts, Keys, Storage
 from kmsplugin.cluster.leases import Lease, LeaseWatch
 from kmsplugin.cluster.node.find import find_node
@@ -112,7 +112,7 @@ class Survey:
 
         An apiserver that shows its file's digest is also matched against the files in `also`.
         """
-        problems = [self._api_aside] if self._api_aside else []
+        problems = [KmsError(self._api_aside)] if self._api_aside else []
         live, apiservers, storage = list[Lease](), list[Apiserver](), Storage()
         with self._noting(problems):
             live = [] if problems else self._watch.live(lambda: leases.from_api(self.kube), patient=patient)
@@ -123,7 +123,7 @@ class Survey:
         if self.stores is not None and storage.leases and not storage.named_by_node:
             storage = replace(storage, absent=self._absent(self.stores))
         apiservers = apiservers or [Apiserver(lease.host) for lease in live]
-        return Facts((proposed or current).plan, apiservers, problems[0] if problems else "", storage)
+        return _with_problem(Facts((proposed or current).plan, apiservers, storage=storage), problems)
 
     def scan(self, facts: Facts, setup: Setup, selection: Selection | None, opener: Opener) -> Facts:
         """Look first: what is written after the look is written as the look saw."""
@@ -137,7 +137,7 @@ class Survey:
             return facts
         from kmsplugin.cluster.api.discovery import control_plane_nodes
 
-        problems, down = list[str](), set[str]()
+        problems, down = list[KmsError](), set[str]()
         with self._noting(problems):
             # A Lease outlives its apiserver by an hour. A Node stays, but may have another name than its host.
             alive = {name for each in facts.apiservers for name in each.name.split(" or ")} | {socket.gethostname()}
@@ -145,7 +145,7 @@ class Survey:
             nodes = control_plane_nodes(self.kube)
             if not down and len(nodes) > len(facts.apiservers) + all(not each.local for each in facts.apiservers):
                 down = set(nodes) - alive
-        return replace(facts, down=sorted(down), api_problem="".join(problems))
+        return _with_problem(replace(facts, down=sorted(down)), problems)
 
     def record(self, facts: Facts, keys: Keys) -> None:
         """Leaves in the cluster what only this node can know, for the other nodes' checks."""
@@ -161,14 +161,14 @@ class Survey:
             self.tell(f"Could not record this node's state for the other nodes' checks: {error}")
 
     @contextlib.contextmanager
-    def _noting(self, problems: list[str]) -> Iterator[None]:
+    def _noting(self, problems: list[KmsError]) -> Iterator[None]:
         """An API that cannot be asked is a fact like any other, unless the flag that names it is wrong."""
         try:
             yield
         except KmsError as error:
             if isinstance(error, ConfigError) and (self.where.kube.kubeconfig or self.where.servers):
                 raise
-            problems.append(str(error).partition("; name one")[0])
+            problems.append(error)
 
     def _apiservers(self, live: list[Lease], current: Setup, other_setups: list[Setup]) -> list[Apiserver]:
         fleet = self.fleet
@@ -177,7 +177,7 @@ class Survey:
 
         self.sightings = fleet.look(live)
         if not self.sightings:
-            raise KmsError("; ".join(fleet.unreachable.values()))
+            raise Unreachable("; ".join(fleet.unreachable.values()))
         others = [setup.file for setup in other_setups if setup.file]
         roster = Roster(self.node, current.file, others, current.plan.keys, read_records(self.kube))
         return roster.apiservers(live, self.sightings)
@@ -212,3 +212,10 @@ class Survey:
     def _clusters(self) -> list[EtcdCluster]:
         etcds = self.stores.etcds if self.stores else []
         return [EtcdCluster(etcd.endpoint, f"{etcd.cluster_id:x}", etcd.revision) for etcd in etcds]
+
+
+def _with_problem(facts: Facts, problems: Sequence[KmsError]) -> Facts:
+    if not problems:
+        return facts
+    first = problems[0]
+    return replace(facts, api_problem=str(first).partition("; name one")[0], api_down=isinstance(first, Unreachable))

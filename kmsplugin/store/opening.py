@@ -12,7 +12,8 @@ from kmsplugin.store.values import IDENTITY, KMS_V2, Provider
 # Unwraps a DEK, or gives None if there is no way to ask. It is told the provider, if the apiserver's file has it.
 Unwrap = Callable[[Provider | None, WrappedDek], bytes | None]
 # "shut": no key at hand opens it. "damaged": the right key does not. "untried": there was no key to try.
-Outcome = Literal["opens", "shut", "damaged", "untried"]
+# "unavailable": whatever may hold its key is failing.
+Outcome = Literal["opens", "shut", "damaged", "untried", "unavailable"]
 
 
 class Protection(NamedTuple):
@@ -92,7 +93,7 @@ class Opener:
             return Protection(name, outcome, problem, wrapped.key_id, version, sealed_to)
 
         if problem := self._unavailable.get((name, wrapped.key_id)):
-            return ending("shut", problem), None
+            return ending("unavailable", problem), None
         try:
             dek = self._unwrap(provider, wrapped)
         except BadCiphertext as error:
@@ -102,5 +103,5 @@ class Opener:
         except Unavailable as error:
             # The id's other DEKs would each wait for the same answer.
             self._unavailable[name, wrapped.key_id] = str(error)
-            return ending("shut", str(error)), None
+            return ending("unavailable", str(error)), None
         return ending("untried" if dek is None else "opens"), dek

@@ -5,11 +5,14 @@ import shutil
 
 import pytest
 
+from kmsplugin.cluster.api.access import KubeAccess
+from kmsplugin.cluster.api.kube import Kube
 from tests.cluster.test_apiserver import config_for
 from tests.cluster.test_encryption_config import AESCBC, IDENTITY, document, kms
 from tests.harness.kube import CONFIGMAPS, SECRETS, contents
 from tests.harness.plugin import cli
 from tests.harness.processes import wait_until
+from tests.harness.relay import Relay
 
 BOTH = ("--resource", "secrets", "--resource", "configmaps")
 
@@ -276,7 +279,22 @@ def test_every_built_in_provider_and_another_plugin_open_as_the_apiserver_opens_
     refusal = node.check(same[2], wrong, code=1)
     assert all(f"another key for {kind}:v1:" in refusal for kind in ("secretbox", "aesgcm", "aescbc"))
     other.stop()
-    assert "in tokens.example.com (such as default/one) do not open" in node.check(*same, code=1)
+    found = node.check(*same, code=1)
+    assert "in tokens.example.com (such as default/one) do not open" in found
+    assert "mend the backend or plugin" in found and "give this node the key" not in found
+
+
+def test_a_cut_connection_is_tried_again_and_silence_is_not_blamed_on_rights_or_certificates(new_cluster, etcd):
+    (node,) = new_cluster(1, config_for)
+    node.api.add_secret("one")
+    balancer = Relay(node.api.port)
+    access = node.api.kubeconfig(server=f"https://127.0.0.1:{balancer.port}")
+    balancer.cuts = 2
+    assert Kube(KubeAccess(access[1])).get("/version")["major"] == "1" and not balancer.cuts
+    balancer.cuts = 1000
+    found = node.plugin.run("check", *access, *etcd.flags, code=1).stdout
+    balancer.refuse()
+    assert "wait for the apiserver" in found and "rbac" not in found and "certificate" not in found
 
 
 @pytest.mark.parametrize("oldest", [False, True], ids=["1.34", "1.29"])

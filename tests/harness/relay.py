@@ -16,6 +16,7 @@ class Relay:
         self.url = f"http://127.0.0.1:{self.port}"
         self.round_trip = round_trip
         self.requests = []
+        self.cuts = 0  # How many more connections it hangs up on, once they have said something.
         self._ports = itertools.cycle(ports)
         self._flowing = threading.Event()
         self._listener = None
@@ -46,6 +47,11 @@ class Relay:
                 client, _ = listener.accept()
             except OSError:
                 return
+            if self.cuts:
+                self.cuts -= 1
+                client.recv(1 << 16)
+                client.close()
+                continue
             try:
                 server = socket.create_connection(("127.0.0.1", next(self._ports)))
                 for each in (client, server):

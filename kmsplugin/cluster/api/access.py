@@ -1,8 +1,18 @@
-"""What the flags say about reaching the Kubernetes API."""
+"""What the flags say about reaching the Kubernetes API, and how that can fail."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
+
+from kmsplugin.core.errors import KmsError
+
+
+class Unreachable(KmsError):
+    """No answer came from an apiserver."""
+
+
+class Untrusted(Unreachable):
+    """An apiserver's certificate does not match the kubeconfig's CA, or the name that we asked for."""
 
 
 @dataclass(frozen=True)

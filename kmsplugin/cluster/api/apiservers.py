@@ -9,7 +9,8 @@ from email.utils import parsedate_to_datetime
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from kmsplugin.cluster.api.kube import ApiError, Kube, Unreachable, Untrusted
+from kmsplugin.cluster.api.access import Unreachable, Untrusted
+from kmsplugin.cluster.api.kube import ApiError, Kube
 from kmsplugin.cluster.facts import digest
 from kmsplugin.cluster.leases import Lease
 from kmsplugin.cluster.node.processes import same_start

@@ -13,7 +13,7 @@ import urllib3
 
 from kmsplugin import __version__, tls
 from kmsplugin.cluster.api import kubeconfig
-from kmsplugin.cluster.api.access import KubeAccess
+from kmsplugin.cluster.api.access import KubeAccess, Unreachable, Untrusted
 from kmsplugin.cluster.api.credentials import Credential, Credentials, authority_of
 from kmsplugin.cluster.api.proxies import proxy_for
 from kmsplugin.core.errors import ConfigError, KmsError
@@ -21,14 +21,7 @@ from kmsplugin.core.errors import ConfigError, KmsError
 _TIMEOUT = urllib3.Timeout(connect=5, read=70)
 _PAUSES = (0.2, 1.0, 3.0)
 _TOO_MANY_TRIES = 30
-
-
-class Unreachable(KmsError):
-    """No answer came from an apiserver."""
-
-
-class Untrusted(Unreachable):
-    """An apiserver's certificate does not match the kubeconfig's CA, or the name that we asked for."""
+_CUT_CONNECTION = ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError
 
 
 class ApiError(KmsError):
@@ -144,7 +137,7 @@ class Kube:
                     timeout=_TIMEOUT,
                 )
             except (urllib3.exceptions.HTTPError, OSError) as error:
-                if isinstance(error, urllib3.exceptions.SSLError) or (pause := next(pauses, None)) is None:
+                if _tls_refused(error) or (pause := next(pauses, None)) is None:
                     raise self._unreachable(error) from None
                 time.sleep(pause)
                 continue
@@ -206,7 +199,7 @@ class Kube:
 
     def _unreachable(self, error: Exception) -> Unreachable:
         through = f" through the proxy {urlsplit(proxy).netloc.rpartition('@')[2]}" if (proxy := self._proxy()) else ""
-        kind = Untrusted if isinstance(error, urllib3.exceptions.SSLError) else Unreachable
+        kind = Untrusted if _tls_refused(error) else Unreachable
         fields = "; check certificate-authority, tls-server-name and the client certificate" * (kind is Untrusted)
         return kind(f"cannot reach {self.server}{through}: {_cause(error)}{fields}")
 
@@ -217,6 +210,11 @@ def _is_url(text: str, schemes: tuple[str, ...]) -> bool:
     except ValueError:
         return False
     return text.partition("://")[0] in schemes and bool(url.host)
+
+
+def _tls_refused(error: Exception) -> bool:
+    """Not so if the connection was only cut, as by a balancer whose apiserver is restarting."""
+    return isinstance(error, urllib3.exceptions.SSLError) and not isinstance(error.args[0], _CUT_CONNECTION)
 
 
 def _cause(error: BaseException) -> str:

@@ -112,7 +112,8 @@ def _check(job: Job, admin: KeyAdmin) -> str:
     if admin.list_keys().require_active().id != active.kek:
         raise KmsError(f"the daemon writes with {active.kek}, and this config would not; reload the daemon")
     if facts.api_problem:
-        raise KmsError(f"cannot watch the apiservers: {facts.api_problem}; see deploy/rbac-cluster.yaml")
+        cure = sight.api_cure(facts, "deploy/rbac-cluster.yaml")
+        raise KmsError(f"cannot watch the apiservers: {facts.api_problem}; {cure}")
     for finding in encryption.able_to_follow(facts, job.options.wanted):
         raise KmsError(str(finding))
     if admin.copied_by_hand and len(facts.apiservers) > 1:

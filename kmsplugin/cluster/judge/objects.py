@@ -10,10 +10,8 @@ from kmsplugin.store.census import Batch
 from kmsplugin.store.opening import Protection
 from kmsplugin.store.values import IDENTITY, KMS_V2
 
-_RESTORE_KEY = (
-    "if `kmsplugin doctor` finds a backend failing, mend it; or else give this node the key: "
-    "import the newest keyring, keep or put back its backend, or undo its retirement"
-)
+_RESTORE_KEY = "give this node the key: import the newest keyring, keep or put back its backend, or undo its retirement"
+_MEND_BACKEND = "mend the backend or plugin that fails, and check again; see `kmsplugin doctor`"
 _RESTORE_OBJECT = "restore each from a backup, or delete it with etcdctl: one such object fails every list"
 
 
@@ -39,6 +37,8 @@ def open_here(facts: Facts) -> Iterator[Finding]:
             yield _stranded(batch, plan.file or "this node's apiserver")
         elif protection.outcome == "damaged":
             yield Finding("failed", "opens", f"{describe(batch)} do not open: {protection.problem}", _RESTORE_OBJECT)
+        elif protection.outcome == "unavailable":
+            yield Finding("failed", "opens", f"{describe(batch)} do not open: {protection.problem}", _MEND_BACKEND)
         elif protection.outcome == "shut":
             cure = _RESTORE_KEY if protection.provider.startswith(KMS_V2) else "put the earlier key back in the file"
             yield Finding("failed", "opens", f"{describe(batch)} do not open: {protection.problem}", cure)

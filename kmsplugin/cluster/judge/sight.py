@@ -54,7 +54,7 @@ def of_apiservers(facts: Facts) -> Iterator[Finding]:
     if facts.api_problem:
         names = ", ".join(server.name for server in facts.apiservers)
         evidence = f"the apiservers{f' ({names})' if names else ''} were not asked what they write: {facts.api_problem}"
-        yield Finding("unproven", "seen", evidence, "give a --kubeconfig with the rights in deploy/rbac-check.yaml")
+        yield Finding("unproven", "seen", evidence, api_cure(facts, "deploy/rbac-check.yaml"))
         return
     for server in facts.apiservers:
         if server.address is None:
@@ -63,6 +63,12 @@ def of_apiservers(facts: Facts) -> Iterator[Finding]:
             yield too_old(server)
         elif server.rules is None:
             yield _unknown_file(server, facts.plan.file or "its EncryptionConfiguration")
+
+
+def api_cure(facts: Facts, rights: str) -> str:
+    if facts.api_down:
+        return "wait for the apiserver or start it, or give a --kubeconfig that reaches it"
+    return f"give a --kubeconfig with the rights in {rights}"
 
 
 def shows_keys(server: Apiserver) -> bool:

@@ -8,8 +8,9 @@ from pathlib import Path
 from kmsplugin import files
 from kmsplugin.client import Keyholder
 from kmsplugin.cluster.api import kubeadm
+from kmsplugin.cluster.api.access import Unreachable
 from kmsplugin.cluster.api.discovery import resolve
-from kmsplugin.cluster.api.kube import ApiError, Unreachable
+from kmsplugin.cluster.api.kube import ApiError
 from kmsplugin.cluster.api.rewrite import Rewriter
 from kmsplugin.cluster.api.turns import Taken, Turns
 from kmsplugin.cluster.facts import Facts
