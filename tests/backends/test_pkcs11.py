@@ -5,12 +5,16 @@ import os
 import re
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from kmsplugin.address import SocketAddress
+from kmsplugin.backends.pins import RejectedPins
+from kmsplugin.backends.pkcs11.backend import Pkcs11Backend
 from kmsplugin.client import Daemon
+from kmsplugin.config.load import Source
 from tests.harness import hsm
 from tests.harness.hsm import PIN, Remote, SoftHsm
 from tests.harness.plugin import DEK, healthz, refusal, save_secret
@@ -252,6 +256,25 @@ def test_other_keys_on_the_token_cost_no_calls(plugin, softhsm, folder):
     run(sys.executable, "-c", many, softhsm.module, PIN, env=softhsm.env)
     refresh()
     assert 0 < calls_of(plugin.encrypt) <= 25 and calls_of(refresh) <= alone + 2
+
+
+def test_a_refresh_does_not_ruin_a_key_that_is_being_made(plugin, softhsm):
+    softhsm.make_aes("kek")
+    (config,) = Source(plugin.configure(softhsm.backend()).config).load().backend
+    make = (
+        "import pkcs11, sys, time\n"
+        "session = pkcs11.lib(sys.argv[1]).get_token(token_label='k8s').open(rw=True, user_pin=sys.argv[2])\n"
+        "for n in range(60):\n"
+        "    session.generate_key(pkcs11.KeyType.AES, 256, label=f'other-{n}', store=True)\n"
+        "    time.sleep(0.02)"
+    )
+    with contextlib.closing(Pkcs11Backend(config, RejectedPins())) as reader, ThreadPoolExecutor(1) as pool:
+        reader.list_keys()
+        making = pool.submit(run, sys.executable, "-c", make, softhsm.module, PIN, env=softhsm.env)
+        while not making.done():
+            reader.list_keys()
+        making.result()
+    assert softhsm.vendor_tool("--list-objects", "--type", "secrkey").count("other-") == 60
 
 
 def test_a_uri_names_the_same_key_as_token_and_key_do(plugin, softhsm):

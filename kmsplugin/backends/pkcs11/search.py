@@ -72,7 +72,7 @@ class KeyFinder:
         now = time.monotonic()
         if now >= self._next_reading or not all(_has_exactly(session, *each) for each in self._counts.items()):
             for kind in _CLASSES:
-                keys = list(session.get_objects({Attribute.CLASS: kind}))
+                keys = list(session.get_objects(_stored(kind)))
                 matches = (self._labels.fullmatch(attribute_of(key, Attribute.LABEL, "")) for key in keys)
                 self._versions |= {int(match[1] or 1) for match in matches if match}
                 self._counts[kind] = len(keys)
@@ -84,11 +84,19 @@ class KeyFinder:
         return found
 
 
+def _stored(kind: ObjectClass) -> dict[Attribute, object]:
+    """CKA_TOKEN leaves out a key that another process has only begun to make.
+
+    SoftHSM answers a read of such a key by writing its own view back to the file, which ruins the key.
+    """
+    return {Attribute.CLASS: kind, Attribute.TOKEN: True}
+
+
 def _has_exactly(session: Any, kind: ObjectClass, count: int) -> bool:
     """Counts batches and leaves their objects unread, since the binding makes several calls for each that it reads."""
 
     def has_more_than(number: int) -> bool:
-        with SearchIter(session, {Attribute.CLASS: kind}, max(1, number)) as batches:
+        with SearchIter(session, _stored(kind), max(1, number)) as batches:
             return len(list(itertools.islice(batches, 2))) > min(1, number)
 
     return not has_more_than(count) and (count == 0 or has_more_than(count - 1))
