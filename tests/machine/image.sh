@@ -36,7 +36,7 @@ stub, dek = kms_pb2_grpc.KeyManagementServiceStub(grpc.insecure_channel(f"unix:{
 wrapped = stub.Encrypt(kms_pb2.EncryptRequest(plaintext=dek), timeout=10)
 request = kms_pb2.DecryptRequest(ciphertext=wrapped.ciphertext, key_id=wrapped.key_id)
 assert stub.Decrypt(request, timeout=10).plaintext == dek
-Daemon(SocketAddress(sys.argv[1])).prove(wrapped)  # Through the keyring, not the cache.
+Daemon(SocketAddress(sys.argv[1])).unwrap(wrapped)  # Through the keyring, not the cache.
 PYTHON
 kill "$(cat "$state/run/pid")"
 wait "$daemon"

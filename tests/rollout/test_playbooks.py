@@ -30,7 +30,8 @@ class Ansible:
     def play(self, name, *arguments, ok=True, **variables):
         own = {"HOME": self.folder, "PATH": f"{Path(COMMAND).parent}:{os.environ['PATH']}", "LC_ALL": "C.UTF-8"}
         own |= {"ANSIBLE_LOG_PATH": self.folder / "log", "ANSIBLE_INTERNAL_POLL_INTERVAL": "0.1"}
-        command = ["ansible-playbook", "-vvvv", "-i", self.folder / "hosts", ROOT / "deploy/ansible" / name, *arguments]
+        program = Path(sys.executable).with_name("ansible-playbook")
+        command = [program, "-vvvv", "-i", self.folder / "hosts", ROOT / "deploy/ansible" / name, *arguments]
         streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         done = subprocess.run(command, env=os.environ | own | variables, text=True, **streams)
         self.output += done.stdout
