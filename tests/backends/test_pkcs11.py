@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from kmsplugin.config.load import Source
 from tests.harness import hsm
 from tests.harness.hsm import PIN, Remote, SoftHsm
 from tests.harness.plugin import DEK, healthz, refusal, save_secret
-from tests.harness.processes import library, run, wait_until
+from tests.harness.processes import library, wait_until
 
 
 def ready(plugin, backend, **settings):
@@ -248,12 +247,7 @@ def test_other_keys_on_the_token_cost_no_calls(plugin, softhsm, folder):
         Daemon(SocketAddress(str(plugin.socket))).refresh()
 
     alone = calls_of(refresh)
-    many = (
-        "import pkcs11, sys\n"
-        "session = pkcs11.lib(sys.argv[1]).get_token(token_label='k8s').open(rw=True, user_pin=sys.argv[2])\n"
-        "for n in range(300): session.generate_key(pkcs11.KeyType.AES, 256, label=f'other-{n}', store=True)"
-    )
-    run(sys.executable, "-c", many, softhsm.module, PIN, env=softhsm.env)
+    softhsm.make_other_keys(300)
     refresh()
     assert 0 < calls_of(plugin.encrypt) <= 25 and calls_of(refresh) <= alone + 2
 
@@ -261,16 +255,9 @@ def test_other_keys_on_the_token_cost_no_calls(plugin, softhsm, folder):
 def test_a_refresh_does_not_ruin_a_key_that_is_being_made(plugin, softhsm):
     softhsm.make_aes("kek")
     (config,) = Source(plugin.configure(softhsm.backend()).config).load().backend
-    make = (
-        "import pkcs11, sys, time\n"
-        "session = pkcs11.lib(sys.argv[1]).get_token(token_label='k8s').open(rw=True, user_pin=sys.argv[2])\n"
-        "for n in range(60):\n"
-        "    session.generate_key(pkcs11.KeyType.AES, 256, label=f'other-{n}', store=True)\n"
-        "    time.sleep(0.02)"
-    )
     with contextlib.closing(Pkcs11Backend(config, RejectedPins())) as reader, ThreadPoolExecutor(1) as pool:
         reader.list_keys()
-        making = pool.submit(run, sys.executable, "-c", make, softhsm.module, PIN, env=softhsm.env)
+        making = pool.submit(softhsm.make_other_keys, 60, pause=0.02)
         while not making.done():
             reader.list_keys()
         making.result()

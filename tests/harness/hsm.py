@@ -1,5 +1,6 @@
 """Real PKCS#11 tokens: SoftHSM, SoftHSM behind a p11-kit server, and tpm2-pkcs11 on swtpm."""
 
+import sys
 from pathlib import Path
 
 from tests.harness.plugin import save_secret
@@ -26,6 +27,17 @@ class Token:
 
     def make_aes(self, label, *flags):
         self.vendor_tool("--keygen", "--key-type", "aes:32", "--label", label, *(flags or ("--private", "--sensitive")))
+
+    def make_other_keys(self, count, pause=0):
+        """`other-0` and so on, in one process and under one login."""
+        script = (
+            "import pkcs11, sys, time\n"
+            "session = pkcs11.lib(sys.argv[1]).get_token(token_label=sys.argv[2]).open(rw=True, user_pin=sys.argv[3])\n"
+            f"for n in range({count}):\n"
+            "    session.generate_key(pkcs11.KeyType.AES, 256, label=f'other-{n}', store=True)\n"
+            f"    time.sleep({pause})"
+        )
+        run(sys.executable, "-c", script, self.module, self.label, PIN, env=self.env)
 
     def import_aes(self, label, key, *flags):
         (self.folder / "key.bin").write_bytes(key)
