@@ -5,18 +5,14 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
-from typing import TYPE_CHECKING
 
 from google.protobuf.message import DecodeError
 
+from kmsplugin.cluster.api.kube import Kube, server_time
 from kmsplugin.rpc import stored_pb2
 from kmsplugin.store.opening import Opener
 from kmsplugin.store.scan import Store
 from kmsplugin.store.values import PROTOBUF, Provider
-
-if TYPE_CHECKING:
-    from kmsplugin.cluster.api.kube import Kube
 
 LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
 _IDENTITY, _HOST = "apiserver.kubernetes.io/identity", "kubernetes.io/hostname"
@@ -36,9 +32,9 @@ class Lease:
     age: float = float("inf")
 
 
-def from_api(kube: "Kube") -> list[Lease]:
+def from_api(kube: Kube) -> list[Lease]:
     response = kube.request("GET", f"{LEASES}?labelSelector={_IDENTITY}%3Dkube-apiserver")
-    now = parsedate_to_datetime(response.headers["Date"])  # The server's clock, since ours may be off.
+    now = server_time(response)
     leases = []
     for item in json.loads(response.data)["items"]:
         about, renewed = item["metadata"], datetime.fromisoformat(item["spec"].get("renewTime") or "1970-01-01T00Z")

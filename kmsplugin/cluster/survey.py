@@ -1,6 +1,7 @@
 """Gathers the facts about a cluster, and decides nothing."""
 
 import contextlib
+import functools
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,9 @@ from kmsplugin.address import SocketAddress
 from kmsplugin.client import Keyholder
 from kmsplugin.cluster import leases
 from kmsplugin.cluster.api.access import KubeAccess, Unreachable
+from kmsplugin.cluster.api.kube import ApiError
+from kmsplugin.cluster.api.records import LEASE, NodeRecord, annotate, encode, read_records
+from kmsplugin.cluster.api.roster import Roster, record_of
 from kmsplugin.cluster.facts import Apiserver, EtcdCluster, Facts, Keys, Storage
 from kmsplugin.cluster.leases import Lease, LeaseWatch
 from kmsplugin.cluster.node.find import find_node
@@ -58,6 +62,7 @@ class Survey:
         self.sightings: Sequence[Sighting] = ()
         self._daemon = daemon
         self._api_aside = ""
+        self._tell_once = functools.cache(tell)
         self._watch, self._etcd_watch = LeaseWatch(), LeaseWatch()
 
     def find_node_again(self) -> None:
@@ -152,13 +157,22 @@ class Survey:
         local = next((server for server in facts.apiservers if server.local), None)
         if local is None:
             return
-        from kmsplugin.cluster.api.records import Record, write_record
 
         sighting = next(each for each in self.sightings if each.started == local.started)
         try:
-            write_record(self.kube, Record.of(local.name, sighting, local.rules, keys))
+            annotate(self.kube, encode(record_of(local.name, sighting, local.rules, keys)))
         except KmsError as error:
             self.tell(f"Could not record this node's state for the other nodes' checks: {error}")
+
+    def node_records(self) -> list[NodeRecord]:
+        """What each node has recorded about itself. A missing record proves nothing, so leaving one out is safe."""
+        try:
+            records = read_records(self.kube)
+        except ApiError:
+            return []
+        for name in records.unreadable:
+            self._tell_once(f"Ignoring the annotation {name} of the Lease kube-system/{LEASE}, which cannot be read.")
+        return records.nodes
 
     @contextlib.contextmanager
     def _noting(self, problems: list[KmsError]) -> Iterator[None]:
@@ -172,14 +186,12 @@ class Survey:
 
     def _apiservers(self, live: list[Lease], current: Setup, other_setups: list[Setup]) -> list[Apiserver]:
         fleet = self.fleet
-        from kmsplugin.cluster.api.records import read_records
-        from kmsplugin.cluster.api.roster import Roster
 
         self.sightings = fleet.look(live)
         if not self.sightings:
             raise Unreachable("; ".join(fleet.unreachable.values()))
         others = [setup.file for setup in other_setups if setup.file]
-        roster = Roster(self.node, current.file, others, current.plan.keys, read_records(self.kube))
+        roster = Roster(self.node, current.file, others, current.plan.keys, self.node_records())
         return roster.apiservers(live, self.sightings)
 
     def _storage(

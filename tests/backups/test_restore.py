@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from kmsplugin.cluster.encryption.document import IDENTITY
 from tests.cluster.test_apiserver import config_for
-from tests.cluster.test_encryption_config import AESCBC, IDENTITY, document
+from tests.cluster.test_encryption_config import AESCBC, document
 from tests.cluster.test_node import FLAG, MOUNTS
 from tests.harness.kube import CONFIGMAPS, SECRETS, TOKENS, content
 from tests.harness.kubeadm import KubeadmNode, own_network

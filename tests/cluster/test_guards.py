@@ -7,8 +7,10 @@ import pytest
 
 from kmsplugin.cluster.api.access import KubeAccess
 from kmsplugin.cluster.api.kube import Kube
+from kmsplugin.cluster.encryption.document import IDENTITY
+from kmsplugin.cluster.leases import LEASES
 from tests.cluster.test_apiserver import config_for
-from tests.cluster.test_encryption_config import AESCBC, IDENTITY, document, kms
+from tests.cluster.test_encryption_config import AESCBC, document, kms
 from tests.harness.kube import CONFIGMAPS, SECRETS, contents
 from tests.harness.plugin import cli
 from tests.harness.processes import wait_until
@@ -92,6 +94,10 @@ def test_an_altered_object_fails_every_proof_and_a_renamed_provider_is_not_dropp
     (node,) = new_cluster(1, lambda plugin: plugin.reload(recovery_public_key=public) and config_for(plugin))
     node.api.add_secrets(["sound", "altered"])
     node.check()
+    nested = dict.fromkeys(("v1.node.kmsplugin.internal/a", "v1.turn.kmsplugin.internal/b"), '{"a":' + "[" * 100_000)
+    node.api.send("PATCH", f"{LEASES}/kmsplugin", {"metadata": {"annotations": nested}})
+    notes = node.run("check").stderr
+    assert all(f"Ignoring the annotation {name} " in notes for name in nested)
     key = "/registry/secrets/default/altered"
     value = etcd.values(key)[key]
     etcd.put(key, value[:100] + bytes([value[100] ^ 1]) + value[101:])

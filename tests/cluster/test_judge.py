@@ -5,12 +5,12 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-import msgspec
 import pytest
 
 from kmsplugin.cluster import judge
+from kmsplugin.cluster.api import records
 from kmsplugin.cluster.api.apiservers import Sighting
-from kmsplugin.cluster.api.records import Record
+from kmsplugin.cluster.api.roster import is_about, record_of, recorded_keys, recorded_rules
 from kmsplugin.cluster.encryption.rules import Rules
 from kmsplugin.cluster.facts import Apiserver, Facts, Keys, Plan, Storage, digest
 from kmsplugin.cluster.judge import retirement
@@ -114,10 +114,10 @@ class Model:
         plan, servers = Plan("file", Rules(here.file if file is None else file), keys=self.daemon(here, backends)), []
         for node in self.nodes:
             sighting, record = self.sighting(node), self.records.get(node.name)
-            record = record if record and record.is_about(sighting) else None
+            record = record if record and is_about(record, sighting) else None
             shown = node is here or (not node.old and node.file in (here.file, file))
-            rules = Rules(node.file) if shown else record and record.rules_for(sighting)
-            keys = self.daemon(here) if node is here else record and record.keys_for(sighting)
+            rules = Rules(node.file) if shown else record and recorded_rules(record)
+            keys = self.daemon(here) if node is here else record and recorded_keys(record, sighting)
             seen = Apiserver(
                 node.name, "address", (1, 34), node is here, rules, key_digests=sighting.key_digests, keys=keys
             )
@@ -131,8 +131,8 @@ class Model:
         return Facts(plan, servers, storage=Storage(named_by_node=True), batches=batches)
 
     def record(self, node, keys):
-        record = Record.of(node.name, self.sighting(node), Rules(node.file), keys)
-        self.records[node.name] = msgspec.json.decode(msgspec.json.encode(record), type=Record)
+        record = record_of(node.name, self.sighting(node), Rules(node.file), keys)
+        (self.records[node.name],) = records.decode(records.encode(record)).nodes
 
     def permits(self, step, ok):
         self.allowed[step, bool(ok)] += 1

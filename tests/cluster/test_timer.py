@@ -11,7 +11,7 @@ import pytest
 from kmsplugin.cluster.api import turns
 from kmsplugin.cluster.api.access import KubeAccess
 from kmsplugin.cluster.api.kube import Kube
-from kmsplugin.cluster.api.turns import Taken, Turns
+from kmsplugin.cluster.api.turns import ClusterLock, LockHeld
 from tests.cluster.test_apiserver import config_for
 from tests.harness.processes import ROOT, unshare, wait_until
 
@@ -61,8 +61,8 @@ def test_one_of_many_gets_the_turn_and_a_failed_ones_claim_lapses(daemon, new_ap
 
     def enter(number):
         try:
-            (turn := Turns(kube, f"cp-{number}").hold("restarting")).__enter__()
-        except Taken:
+            (turn := ClusterLock(kube, f"cp-{number}").hold("restarting")).__enter__()
+        except LockHeld:
             return None
         return turn
 
@@ -71,14 +71,14 @@ def test_one_of_many_gets_the_turn_and_a_failed_ones_claim_lapses(daemon, new_ap
     held.__exit__(None, None, None)
 
     with (
-        Turns(kube, "a").hold("loading", shared=True),
-        Turns(kube, "b").hold("loading", shared=True),
-        pytest.raises(Taken, match="is loading"),
+        ClusterLock(kube, "a").hold("loading", shared=True),
+        ClusterLock(kube, "b").hold("loading", shared=True),
+        pytest.raises(LockHeld, match="is loading"),
     ):
-        Turns(kube, "c").hold("unloading", shared=True).__enter__()
+        ClusterLock(kube, "c").hold("unloading", shared=True).__enter__()
 
     monkeypatch.setattr(turns, "_LIFE", 6)
-    with pytest.raises(ZeroDivisionError), Turns(kube, "a").hold("restarting"):
+    with pytest.raises(ZeroDivisionError), ClusterLock(kube, "a").hold("restarting"):
         raise ZeroDivisionError
     assert not enter(1)
-    wait_until(lambda: not Turns(kube, "b").of_others(), pause=0.5)
+    wait_until(lambda: not ClusterLock(kube, "b").other_holders(), pause=0.5)

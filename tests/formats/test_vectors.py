@@ -14,7 +14,9 @@ from tests.harness.processes import ROOT
 from tests.harness.vault import TransitKey
 
 FILES = {path.stem: json.loads(path.read_text()) for path in Path(__file__).with_name("vectors").glob("*.json")}
-RECOVERY, POST_QUANTUM, SHARES, SEALED = (FILES.pop(name) for name in ("recovery", "post-quantum", "shares", "sealed"))
+RECOVERY, POST_QUANTUM, SHARES, SEALED, LEASE = map(
+    FILES.pop, ("recovery", "post-quantum", "shares", "sealed", "lease")
+)
 KEKS = {
     "local": lambda file: decoder.local_keks(file["keyring"]),
     "vault": lambda file: decoder.vault_keks(file["backup"]),

@@ -4,13 +4,12 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from kmsplugin.cluster.api.access import Unreachable, Untrusted
-from kmsplugin.cluster.api.kube import ApiError, Kube
+from kmsplugin.cluster.api.kube import ApiError, Kube, server_time
 from kmsplugin.cluster.facts import digest
 from kmsplugin.cluster.leases import Lease
 from kmsplugin.cluster.node.processes import same_start
@@ -128,7 +127,7 @@ def _look_through(kube: Kube) -> Sighting:
         problem = first or _unreadiness(kube)
     finally:
         kube.close()
-    now = parsedate_to_datetime(response.headers["Date"]).timestamp()
+    now = server_time(response).timestamp()
     samples = _samples(response.data.decode(errors="replace"))
     written = [each for each in samples[_TRANSFORMS] if each.labels.get("transformation_type") == "to_storage"]
     reloaded = max((each.value for each in samples[_RELOADED] if each.labels.get("status") == "success"), default=0)

@@ -6,6 +6,8 @@ import ssl
 import threading
 import time
 import warnings
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import unquote, urlencode, urlsplit
 
@@ -222,3 +224,8 @@ def _cause(error: BaseException) -> str:
         error = error.__cause__ or error.__context__ or error
     words = (getattr(error, name, None) for name in ("verify_message", "reason", "strerror"))
     return str(next(filter(None, words), None) or ("no answer" if isinstance(error, TimeoutError) else error))
+
+
+def server_time(response: urllib3.BaseHTTPResponse) -> datetime:
+    """The time by the apiserver's clock, which is the one that Leases and metrics go by."""
+    return parsedate_to_datetime(response.headers["Date"])

@@ -1,87 +1,105 @@
-"""What each node's `check` leaves for the others: the rules that its apiserver has loaded, and its daemon's key ids.
+"""What nodes store for each other, as annotations on the Lease kube-system/kmsplugin.
 
-No apiserver shows which keys its plugin holds, and before 1.34 none shows its file. The records are annotations on one
-Lease, and hold no secret. Each is tied to one run of one apiserver and to the file that it had loaded then.
+Other nodes and other releases read these types, so they are a stored format: docs/formats.md describes it, and frozen
+vectors hold it. No field may be renamed or removed, and a new one needs a default. They hold no secret.
 """
 
-import contextlib
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta, Struct
 
-from kmsplugin.cluster.api.apiservers import Sighting
-from kmsplugin.cluster.api.kube import ApiError, Kube
-from kmsplugin.cluster.encryption.rules import Rules
-from kmsplugin.cluster.facts import Keys, digest
+from kmsplugin.cluster.api.kube import ApiError, Kube, server_time
+from kmsplugin.cluster.facts import digest
 from kmsplugin.cluster.leases import LEASES
-from kmsplugin.cluster.node.processes import same_start
 
 LEASE = "kmsplugin"
-_ANNOTATION = "v1.node.kmsplugin.internal/"
-# A keyring or a config can change with no sign that another node could see.
-KEYS_TRUSTED_SECONDS = 15 * 60
+_NODE_PREFIX, _LOCK_PREFIX = "v1.node.kmsplugin.internal/", "v1.turn.kmsplugin.internal/"
 
 
-@dataclass(frozen=True)
-class Record:
+class StoredProvider(Struct, frozen=True):
+    name: str
+    fingerprint: str
+    endpoint: str
+
+
+class StoredRules(Struct, frozen=True):
+    by_name: dict[str, Annotated[tuple[StoredProvider, ...], Meta(min_length=1)]]
+
+
+class StoredKeys(Struct, frozen=True):
+    writes: str
+    holds: frozenset[str]
+    upcoming: frozenset[str]
+
+
+class NodeRecord(Struct, frozen=True):
+    """The rules that one run of one apiserver had loaded, and the key ids of the daemon beside it.
+
+    No apiserver shows which keys its plugin holds, and before Kubernetes 1.34 none shows which file it has loaded.
+    """
+
     host: str
     identity: str | None
     time: float
     started: float
     reloaded: float
-    key_digests: Mapping[str, str]
-    rules: Rules | None
-    keys: Keys
-
-    @classmethod
-    def of(cls, host: str, sighting: Sighting, rules: Rules | None, keys: Keys) -> "Record":
-        public = Keys(keys.writes, keys.holds, keys.upcoming)
-        return cls(
-            host,
-            sighting.identity,
-            sighting.now,
-            sighting.started,
-            sighting.reloaded,
-            sighting.key_digests,
-            rules,
-            public,
-        )
-
-    def is_about(self, sighting: Sighting) -> bool:
-        return same_start(self.started, sighting.started) and self.identity in (None, sighting.identity)
-
-    def rules_for(self, sighting: Sighting) -> Rules | None:
-        return self.rules if self.reloaded == sighting.reloaded else None
-
-    def keys_for(self, sighting: Sighting) -> Keys | None:
-        if abs(sighting.now - self.time) > KEYS_TRUSTED_SECONDS:
-            return None
-        if self.key_digests == sighting.key_digests:
-            return self.keys
-        # Its apiserver has taken another key since, so what the record foretold is past.
-        return replace(self.keys, writes="", upcoming=frozenset())
+    key_digests: dict[str, str]
+    rules: StoredRules | None
+    keys: StoredKeys
 
 
-def read_records(kube: Kube) -> list[Record]:
-    try:
-        items = kube.get(LEASES, fieldSelector=f"metadata.name={LEASE}").get("items") or ()
-    except ApiError:
-        return []
-    records = []
-    for name, text in (pair for item in items for pair in item["metadata"].get("annotations", {}).items()):
-        if name.startswith(_ANNOTATION):
-            with contextlib.suppress(ValueError):  # One that cannot be read proves nothing, which is safe.
-                records.append(msgspec.json.decode(text, type=Record))
+class LockRecord(Struct, frozen=True):
+    """One node's hold on the cluster-wide lock."""
+
+    host: str
+    doing: str
+    shared: bool  # Whether other nodes may do the same thing meanwhile.
+    until: float  # By the apiserver's clock.
+
+
+@dataclass
+class Records:
+    """The content of the Lease at one moment."""
+
+    nodes: list[NodeRecord] = field(default_factory=list)
+    locks: list[LockRecord] = field(default_factory=list)
+    unreadable: list[str] = field(default_factory=list)  # The names of annotations, which count as missing.
+    now: float = 0  # By the apiserver's clock.
+    version: str | None = None  # None if the Lease does not exist.
+
+
+def decode(annotations: Mapping[str, str]) -> Records:
+    records = Records()
+    for name, text in annotations.items():
+        try:
+            if name.startswith(_NODE_PREFIX):
+                records.nodes.append(msgspec.json.decode(text, type=NodeRecord))
+            elif name.startswith(_LOCK_PREFIX):
+                records.locks.append(msgspec.json.decode(text, type=LockRecord))
+        except (ValueError, RecursionError):
+            records.unreadable.append(name)
     return records
 
 
-def write_record(kube: Kube, record: Record) -> None:
-    annotate(kube, {_ANNOTATION + digest(record.host)[-16:]: msgspec.json.encode(record).decode()})
+def encode(record: NodeRecord | LockRecord) -> dict[str, str]:
+    """Returns the one annotation that stores the record."""
+    prefix = _NODE_PREFIX if isinstance(record, NodeRecord) else _LOCK_PREFIX
+    return {prefix + digest(record.host)[-16:]: msgspec.json.encode(record).decode()}
+
+
+def read_records(kube: Kube) -> Records:
+    response = kube.request("GET", f"{LEASES}?fieldSelector=metadata.name%3D{LEASE}")
+    metadata: dict[str, Any] = next((item["metadata"] for item in json.loads(response.data).get("items") or ()), {})
+    records = decode(metadata.get("annotations", {}))
+    return replace(records, now=server_time(response).timestamp(), version=metadata.get("resourceVersion"))
 
 
 def annotate(kube: Kube, annotations: Mapping[str, str | None], unchanged_since: str | None = None) -> None:
-    """None takes an annotation away. With `unchanged_since`, a Lease at another version gives HTTP 409."""
+    """A value of None removes an annotation. With `unchanged_since`, a Lease at another version gives HTTP 409."""
     version = {"resourceVersion": unchanged_since} if unchanged_since else {}
     body = {"metadata": {"name": LEASE, "annotations": annotations, **version}}
     try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kmsplugin.cluster.api.apiservers import Sighting
-from kmsplugin.cluster.api.records import Record
+from kmsplugin.cluster.api.records import NodeRecord, StoredKeys, StoredProvider, StoredRules
 from kmsplugin.cluster.encryption.loaded import EncryptionFile
 from kmsplugin.cluster.encryption.rules import NO_ENCRYPTION, Rules
 from kmsplugin.cluster.facts import Apiserver, Keys, digest
@@ -15,12 +15,15 @@ from kmsplugin.cluster.leases import Lease
 from kmsplugin.cluster.node.find import Node
 from kmsplugin.cluster.node.processes import exact_start, same_start
 from kmsplugin.cluster.node.settings import ENCRYPTION_FLAG
+from kmsplugin.store.values import Provider
 
 _SHOWS_FILE = (1, 34)
 # An apiserver looks for a changed file every minute, and notes a reload only after it has tried the new providers.
 _RELOAD_PERIOD, _RELOAD_LENGTH = 60.0, 15.0
 # No apiserver reads its file sooner than this after it starts. Start times are rounded to 10 ms.
 _START_LENGTH = 0.05
+# How long another node's record of its keys counts. A keyring or a config can change with no sign that we could see.
+_KEYS_TRUSTED_SECONDS = 15 * 60
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Roster:
     file: EncryptionFile | None  # The one in use on this node.
     other_files: Sequence[EncryptionFile]
     keys: Keys
-    records: Sequence[Record]
+    records: Sequence[NodeRecord]
 
     def apiservers(self, leases: Sequence[Lease], sightings: Sequence[Sighting]) -> list[Apiserver]:
         hosts = {digest(lease.name): lease.host for lease in leases}
@@ -48,7 +51,7 @@ class Roster:
     def _name(self, sighting: Sighting, hosts: dict[str, str]) -> str | None:
         if sighting.identity:
             return hosts.get(sighting.identity)
-        guesses = [record.host for record in self.records if record.is_about(sighting)]
+        guesses = [record.host for record in self.records if is_about(record, sighting)]
         guesses += [socket.gethostname()] if self._is_process(sighting) else []
         return next((host for host in guesses if host in hosts.values()), None)
 
@@ -58,7 +61,7 @@ class Roster:
 
     def _apiserver(self, name: str, sighting: Sighting) -> Apiserver:
         local = self._is_process(sighting) if self.node and self.node.process else name == socket.gethostname()
-        record = next((record for record in self.records if record.is_about(sighting)), None)
+        record = next((record for record in self.records if is_about(record, sighting)), None)
         rules, source = self._rules(sighting, local, record)
         return Apiserver(
             name,
@@ -71,12 +74,12 @@ class Roster:
             key_digests=sighting.key_digests,
             kms_problem=sighting.kms_problem,
             wrote=sighting.wrote,
-            keys=self.keys if local else record.keys_for(sighting) if record else None,
+            keys=self.keys if local else recorded_keys(record, sighting) if record else None,
             started=sighting.started,
             ready=sighting.ready,
         )
 
-    def _rules(self, sighting: Sighting, local: bool, record: Record | None) -> tuple[Rules | None, str]:
+    def _rules(self, sighting: Sighting, local: bool, record: NodeRecord | None) -> tuple[Rules | None, str]:
         for file in filter(None, (self.file, *self.other_files)):
             if file.digest == sighting.file_digest:
                 return file.rules, f"it shows the digest of {file.path}"
@@ -86,7 +89,7 @@ class Roster:
                 return NO_ENCRYPTION, "it has no EncryptionConfiguration"
         if local and sighting.file_digest is None and (own := self._unchanged_file(sighting)):
             return own.rules, f"{own.path} has not changed since it was loaded"
-        if record and (rules := record.rules_for(sighting)) is not None:
+        if record and record.reloaded == sighting.reloaded and (rules := recorded_rules(record)) is not None:
             return rules, f"`kmsplugin check` on {record.host} recorded them"
         return None, ""
 
@@ -116,3 +119,47 @@ class Roster:
             polled_since = sighting.now > sighting.reloaded + _RELOAD_PERIOD + _RELOAD_LENGTH
             return file if changed < sighting.reloaded - (0 if polled_since else _RELOAD_LENGTH) else None
         return None
+
+
+def record_of(host: str, sighting: Sighting, rules: Rules | None, keys: Keys) -> NodeRecord:
+    return NodeRecord(
+        host=host,
+        identity=sighting.identity,
+        time=sighting.now,
+        started=sighting.started,
+        reloaded=sighting.reloaded,
+        key_digests=dict(sighting.key_digests),
+        rules=None
+        if rules is None
+        else StoredRules(
+            {
+                name: tuple(StoredProvider(each.name, each.fingerprint, each.endpoint) for each in providers)
+                for name, providers in rules.by_name.items()
+            }
+        ),
+        keys=StoredKeys(keys.writes, keys.holds, keys.upcoming),
+    )
+
+
+def is_about(record: NodeRecord, sighting: Sighting) -> bool:
+    return same_start(record.started, sighting.started) and record.identity in (None, sighting.identity)
+
+
+def recorded_rules(record: NodeRecord) -> Rules | None:
+    if record.rules is None:
+        return None
+    return Rules(
+        {
+            name: tuple(Provider(each.name, each.fingerprint, each.endpoint) for each in providers)
+            for name, providers in record.rules.by_name.items()
+        }
+    )
+
+
+def recorded_keys(record: NodeRecord, sighting: Sighting) -> Keys | None:
+    if abs(sighting.now - record.time) > _KEYS_TRUSTED_SECONDS:
+        return None
+    if record.key_digests == sighting.key_digests:
+        return Keys(record.keys.writes, record.keys.holds, record.keys.upcoming)
+    # Its apiserver has switched keys since, so what the record says about the present and the next key is out of date.
+    return Keys(holds=record.keys.holds)

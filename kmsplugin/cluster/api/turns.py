@@ -1,67 +1,47 @@
-"""Lets nodes take turns, so that a command can run on all of them at once.
+"""A lock for the whole cluster, so that a command can be started on every node at once.
 
-A claim is an annotation on the Lease that holds the nodes' records. It lapses unless it is renewed, so a command
-that is killed holds the others up only for a while.
+The lock is an annotation on a Lease. It expires unless it is renewed, so a command that is killed holds the other
+nodes up only for a short time.
 """
 
 import contextlib
-import json
 import socket
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
-from email.utils import parsedate_to_datetime
-from typing import Any
-
-import msgspec
+from collections.abc import Iterator, Mapping
 
 from kmsplugin.cluster.api.kube import ApiError, Kube
-from kmsplugin.cluster.api.records import LEASE, annotate
-from kmsplugin.cluster.facts import digest
-from kmsplugin.cluster.leases import LEASES
+from kmsplugin.cluster.api.records import LockRecord, Records, annotate, encode, read_records
 from kmsplugin.core.errors import KmsError
 
-_ANNOTATION = "v1.turn.kmsplugin.internal/"
 # Longer than an apiserver takes to load a file that a killed command has left for it.
 _LIFE, _RENEWAL = 90.0, 15.0
 _TRIES = 20
 
 
-@dataclass(frozen=True)
-class Claim:
-    host: str
-    doing: str
-    shared: bool  # Whether other nodes may do the same thing meanwhile.
-    until: float  # By the apiserver's clock.
-
-    def __str__(self) -> str:
-        return f"{self.host} is {self.doing}"
+class LockHeld(KmsError):
+    """Another node holds the lock."""
 
 
-class Taken(KmsError):
-    """It is another node's turn."""
-
-
-class Turns:
-    """This node's view of the cluster's claims."""
+class ClusterLock:
+    """The lock as this node sees it. Nodes that are doing the same shared thing may hold it together."""
 
     def __init__(self, kube: Kube, host: str | None = None) -> None:
         self._kube, self._host = kube, host or socket.gethostname()
-        self._name = _ANNOTATION + digest(self._host)[-16:]
 
-    def of_others(self) -> list[Claim]:
-        return self._read()[0]
+    def other_holders(self, records: Records | None = None) -> list[LockRecord]:
+        records = records or read_records(self._kube)
+        return [lock for lock in records.locks if lock.host != self._host and lock.until > records.now]
 
     @contextlib.contextmanager
     def hold(self, doing: str, *, shared: bool = False) -> Iterator[None]:
-        """Raises Taken. After an error in the block, the claim is left to lapse: the change may still be under way."""
-        self._claim(doing, shared)
+        """Raises LockHeld. After an error in the block the lock is left to expire: the change may be under way."""
+        names = self._take(doing, shared)
         done = threading.Event()
 
         def renew() -> None:
             while not done.wait(_RENEWAL):
                 with contextlib.suppress(KmsError):  # The only apiserver may be restarting.
-                    self._claim(doing, shared)
+                    self._take(doing, shared)
 
         renewer = threading.Thread(target=renew, daemon=True)
         renewer.start()
@@ -71,33 +51,23 @@ class Turns:
             done.set()
         renewer.join()
         with contextlib.suppress(KmsError):
-            annotate(self._kube, {self._name: None})
+            annotate(self._kube, dict.fromkeys(names))
 
-    def _claim(self, doing: str, shared: bool) -> None:
+    def _take(self, doing: str, shared: bool) -> Mapping[str, str]:
+        """Returns the annotation that it has written."""
         for _ in range(_TRIES):
-            claims, now, version = self._read()
-            for claim in claims:
-                if not (shared and claim.shared and claim.doing == doing):
-                    raise Taken(str(claim))
+            records = read_records(self._kube)
+            for lock in self.other_holders(records):
+                if not (shared and lock.shared and lock.doing == doing):
+                    raise LockHeld(f"{lock.host} is {lock.doing}")
             try:
-                if version is None:
+                if records.version is None:
                     annotate(self._kube, {})
                     continue
-                mine = msgspec.json.encode(Claim(self._host, doing, shared, now + _LIFE)).decode()
-                return annotate(self._kube, {self._name: mine}, unchanged_since=version)
+                annotation = encode(LockRecord(self._host, doing, shared, records.now + _LIFE))
+                annotate(self._kube, annotation, unchanged_since=records.version)
+                return annotation
             except ApiError as error:
                 if error.status != 409:
                     raise
-        raise Taken("other nodes keep changing the Lease kube-system/kmsplugin")
-
-    def _read(self) -> tuple[list[Claim], float, str | None]:
-        """The other nodes' live claims, the time, and the Lease's version if it exists."""
-        response = self._kube.request("GET", f"{LEASES}?fieldSelector=metadata.name%3D{LEASE}")
-        now = parsedate_to_datetime(response.headers["Date"]).timestamp()
-        about: dict[str, Any] = next((item["metadata"] for item in json.loads(response.data).get("items") or ()), {})
-        claims = []
-        for name, text in about.get("annotations", {}).items():
-            if name.startswith(_ANNOTATION) and name != self._name:
-                with contextlib.suppress(ValueError):
-                    claims.append(msgspec.json.decode(text, type=Claim))
-        return [claim for claim in claims if claim.until > now], now, about.get("resourceVersion")
+        raise LockHeld("other nodes keep changing the Lease kube-system/kmsplugin")

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from kmsplugin.cluster.api.kube import ApiError
 from kmsplugin.cluster.api.rewrite import missing_right
-from kmsplugin.cluster.api.turns import Taken, Turns
+from kmsplugin.cluster.api.turns import ClusterLock, LockHeld
 from kmsplugin.cluster.facts import digest
 from kmsplugin.cluster.jobs.reencrypt import Job, Result
 from kmsplugin.cluster.jobs.waiting import wait_while
@@ -69,8 +69,8 @@ def rotate_if_older(job: Job, admin: KeyAdmin, seconds: float) -> Result:
 
         def obstacles() -> list[str]:
             try:
-                stack.enter_context(Turns(job.kube).hold("rotating keys"))
-            except Taken as taken:
+                stack.enter_context(ClusterLock(job.kube).hold("rotating keys"))
+            except LockHeld as taken:
                 return [str(taken)]
             except ApiError as error:
                 raise KmsError(

@@ -12,7 +12,7 @@ from kmsplugin.cluster.api.access import Unreachable
 from kmsplugin.cluster.api.discovery import resolve
 from kmsplugin.cluster.api.kube import ApiError
 from kmsplugin.cluster.api.rewrite import Rewriter
-from kmsplugin.cluster.api.turns import Taken, Turns
+from kmsplugin.cluster.api.turns import ClusterLock, LockHeld
 from kmsplugin.cluster.facts import Facts
 from kmsplugin.cluster.jobs.waiting import wait_while
 from kmsplugin.cluster.judge import objects, sight
@@ -96,8 +96,8 @@ class Rollout:
                     return
                 waiting_since = self._last_activity = time.monotonic()
                 continue
-            except (Taken, Unreachable) as error:
-                self._last_activity = began if isinstance(error, Taken) else self._last_activity
+            except (LockHeld, Unreachable) as error:
+                self._last_activity = began if isinstance(error, LockHeld) else self._last_activity
                 blocked = Blocked([Finding("unproven", "seen", str(error), "run this again in a while")])
             except NeedsOperator:
                 raise
@@ -114,7 +114,7 @@ class Rollout:
         if self._wait is not None:
             return waited < self._wait
         with contextlib.suppress(KmsError):
-            if Turns(self._survey.kube).of_others():
+            if ClusterLock(self._survey.kube).other_holders():
                 self._last_activity = time.monotonic()
         return time.monotonic() - self._last_activity < _LINGER
 
@@ -125,7 +125,7 @@ class Rollout:
         if (trial := self._trial()) and trial.began:
             with contextlib.ExitStack() as stack:
                 with contextlib.suppress(KmsError):  # This apiserver is restarting, whoever has the turn.
-                    stack.enter_context(Turns(self._survey.kube).hold(_RESTARTING))
+                    stack.enter_context(ClusterLock(self._survey.kube).hold(_RESTARTING))
                 self._await_restart(trial)
             return True
         view, step = self._choose()
@@ -133,7 +133,7 @@ class Rollout:
             self._finish(view)
             return False
         doing = self._doing(step)
-        with Turns(self._survey.kube).hold(doing, shared=isinstance(step, Swap | AwaitFile)):
+        with ClusterLock(self._survey.kube).hold(doing, shared=isinstance(step, Swap | AwaitFile)):
             # Another node may have changed the cluster since that look. Now none can, but in the same direction.
             try:
                 view, step = self._choose()
@@ -276,7 +276,9 @@ class Rollout:
             try:
                 after.write(kube)
             except ApiError as error:
-                raise (Taken if error.status == 409 else KmsError)(f"cannot change {kubeadm.NAME}: {error}") from None
+                raise (LockHeld if error.status == 409 else KmsError)(
+                    f"cannot change {kubeadm.NAME}: {error}"
+                ) from None
             self._tell(f"Recorded the flags and mounts in {kubeadm.NAME}.")
 
     def _prepare_to_join(self) -> NeedsOperator:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kmsplugin.address import SocketAddress
 from kmsplugin.client import Keyholder
-from kmsplugin.cluster.api.records import read_records
+from kmsplugin.cluster.api.roster import recorded_rules
 from kmsplugin.cluster.encryption import document, stages
 from kmsplugin.cluster.encryption.document import Rule
 from kmsplugin.cluster.encryption.rules import NO_ENCRYPTION, Rules
@@ -116,6 +116,6 @@ class View:
     def _recorded(self) -> list[Rules]:
         """A guess at the cluster's rules, for a node that has no file. The judge does not go by it."""
         with contextlib.suppress(KmsError):
-            newest = sorted(read_records(self.survey.kube), key=lambda record: -record.time)
-            return [record.rules for record in newest if record.rules is not None][:1]
+            newest = sorted(self.survey.node_records(), key=lambda record: -record.time)
+            return list(filter(None, map(recorded_rules, newest)))[:1]
         return []
