@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow lint stubs lock bench package test-package test-systemd test-image test-node test-rollout servers
+.PHONY: run test test-quick test-slow test-releases lint stubs lock bench package test-package test-systemd test-image test-node test-rollout servers
 
 run: .venv/.run
 	@mkdir -p -m 700 .dev
@@ -14,6 +14,12 @@ run: .venv/.run
 test: .venv/.dev servers
 	@$(BIN)/python -m compileall -q kmsplugin
 	$(BIN)/pytest -n 6 --dist worksteal $(ARGS)
+
+test-quick: .venv/.dev
+	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit $(ARGS)
+
+test-releases:
+	$(MAKE) test ARGS='-m releases -n 2'
 
 test-slow:
 	$(MAKE) test ARGS='-m slow'

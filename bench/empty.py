@@ -4,7 +4,7 @@ import sys
 
 import grpc
 
-from kmsplugin.rpc import kms_pb2, kms_pb2_grpc
+from kmsplugin.daemon.rpc import kms_pb2, kms_pb2_grpc
 
 
 def status(*_: object) -> kms_pb2.StatusResponse:

@@ -16,7 +16,9 @@ _COMPLETIONS = {
     "zsh": "zsh/vendor-completions/_kmsplugin",
     "fish": "fish/vendor_completions.d/kmsplugin.fish",
 }
-_LAUNCHER = f"#!{PREFIX}/bin/python{python.VERSION} -I\nfrom kmsplugin.cli import main\n\nmain()\n"
+_LAUNCHER = f"#!{PREFIX}/bin/python{python.VERSION} -I\nfrom kmsplugin.tool.commands import main\n\nmain()\n"
+# An upgrade does not restart the daemon during an outage. A 0.1.0 daemon starts its PKCS#11 worker by this old name.
+_OLD_WORKER = "from kmsplugin.daemon.backends.pkcs11.worker import main\n\nmain()\n"
 _LIBRARY = f"lib/python{python.VERSION}"
 
 
@@ -26,6 +28,7 @@ def build(root: Path, version: str) -> dict[str, Any]:
     components = [_conda_component(record) for record in python.install(own)]
     components += [_wheel_component(item) for item in _install_wheels(own, root.with_name("wheels.json"))]
     shutil.copytree(ROOT / "kmsplugin", own / _LIBRARY / "site-packages/kmsplugin", ignore=_no_caches)
+    _write(own / _LIBRARY / "site-packages/kmsplugin/backends/pkcs11/worker.py", _OLD_WORKER)
     # The daemon cannot write here, so it would compile at each start. A package's times are not its files' own.
     compiled = ("-q", "-f", "-j0", "--invalidation-mode", "unchecked-hash", "-s", root, "-p", "/", own / _LIBRARY)
     run(own / f"bin/python{python.VERSION}", "-I", "-m", "compileall", *compiled)
@@ -49,7 +52,8 @@ def build(root: Path, version: str) -> dict[str, Any]:
     docs = root / "usr/share/doc/kmsplugin"
     for name in ("docs", "deploy", "systemd", "proto"):
         shutil.copytree(ROOT / name, docs / name)
-    shutil.copy(ROOT / "README.md", docs)
+    for page in ROOT.glob("*.md"):
+        shutil.copy(page, docs)
     product = {"type": "application", "bom-ref": "kmsplugin", "name": "kmsplugin", "version": version}
     bill = {
         "bomFormat": "CycloneDX",

@@ -1,6 +1,7 @@
 import itertools
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -25,6 +26,8 @@ for name in list(os.environ):
 os.environ["KUBECONFIG"] = os.devnull + "/none"
 os.environ["TPM2TOOLS_TCTI"] = f"device:{os.devnull}/none"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+# A shell starts a background job with SIGINT ignored, and the commands that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _short_folder():

@@ -112,7 +112,7 @@ class Remote:
     def start(self):
         self.socket.unlink(missing_ok=True)
         serve = ["server", "-f", "--provider", self.hsm.module, "-n", self.socket, f"pkcs11:token={self.hsm.label}"]
-        self.process = Process([tool("p11-kit"), *serve], self.hsm.folder / "p11.log", self.hsm.env)
+        self.process = Process([CONDA / "bin/p11-kit", *serve], self.hsm.folder / "p11.log", self.hsm.env)
         self.process.wait_until(self.socket.exists, "p11-kit listened")
 
     def backend(self, **settings):

@@ -13,10 +13,10 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDFExpand
 
-from kmsplugin.rpc import etcd_pb2, stored_pb2
+from kmsplugin.tool.rpc import etcd_pb2, stored_pb2
 from tests.harness.pki import Authority
 from tests.harness.plugin import DEK
-from tests.harness.processes import Process, free_port, oldest_apiserver, run, tool, unshare, wait_until
+from tests.harness.processes import Process, find, free_port, oldest_apiserver, run, tool, unshare, wait_until
 
 USERS = {"admin": "system:masters", "auditor": "kmsplugin:checkers", "operator": "staff", "tenant": "staff"}
 SECRETS = "/api/v1/namespaces/{}/secrets"
@@ -47,7 +47,7 @@ class Etcd:
         member = (f"--data-dir={folder / 'data'}", f"--initial-advertise-peer-urls={peer}")
         member += (f"--initial-cluster=default={peer}",)
         if snapshot:
-            self.ctl("snapshot", "restore", snapshot, *member)
+            run(find("etcdutl") or tool("etcdctl"), "snapshot", "restore", snapshot, *member, env=self.env)
         self.process = Process(
             [
                 *(tool("etcd"), *member, f"--listen-peer-urls={peer}", "--client-cert-auth", "--unsafe-no-fsync"),

@@ -9,6 +9,7 @@ import ctypes
 import functools
 import json
 import os
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -32,6 +33,11 @@ def _start_grpc_threads():
     with contextlib.suppress(grpc.RpcError):
         channel.unary_unary("/none/None")(b"", timeout=1)
     return channel
+
+
+@functools.cache
+def _version_of(kubeadm):
+    return re.match(r"v\d+\.\d+", run(kubeadm, "version", "-o", "short"))[0] + ".0"
 
 
 @contextlib.contextmanager
@@ -82,7 +88,7 @@ class KubeadmNode:
             "nodeRegistration": {"name": self.name, "criSocket": "unix:///none.sock"},
         }
         cluster = {
-            "kubernetesVersion": "v1.29.0" if self.oldest else "v1.34.0",
+            "kubernetesVersion": _version_of(self._tool("kubeadm")),
             **({"featureGates": {"PublicKeysECDSA": True}} if self.oldest else {"encryptionAlgorithm": "ECDSA-P256"}),
             "apiServer": {
                 "extraArgs": listed,

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import grpc
 
-from kmsplugin.rpc import kms_pb2, kms_pb2_grpc
+from kmsplugin.daemon.rpc import kms_pb2, kms_pb2_grpc
 from tests.harness.processes import Process, unshare, wait_until
 
 COMMAND = os.environ.get("KMSPLUGIN_TEST_COMMAND") or str(Path(sys.executable).with_name("kmsplugin"))

@@ -26,9 +26,19 @@ def missing(what):
     pytest.skip(reason)
 
 
+def find(name):
+    """A program from $KMSPLUGIN_TEST_SERVERS, from PATH, or from what `make servers` has installed."""
+    places = (
+        os.environ.get("KMSPLUGIN_TEST_SERVERS"),
+        os.environ["PATH"],
+        CONDA / "bin",
+        ROOT / ".tools/debian/usr/bin",
+    )
+    return shutil.which(name, path=os.pathsep.join(str(place) for place in places if place))
+
+
 def tool(name):
-    path = os.pathsep.join([str(CONDA / "bin"), str(ROOT / ".tools/debian/usr/bin"), os.environ["PATH"]])
-    return shutil.which(name, path=path) or missing(name)
+    return find(name) or missing(name)
 
 
 def oldest_apiserver():

@@ -29,14 +29,14 @@ for _ in $(seq 100); do [ -S "$state/run/kms.sock" ] && break; sleep 0.2; done
 in_image kmsplugin status
 .venv/bin/python - "$state/run/kms.sock" <<'PYTHON'
 import os, sys, grpc
-from kmsplugin.address import SocketAddress
-from kmsplugin.client import Daemon
-from kmsplugin.rpc import kms_pb2, kms_pb2_grpc
+from kmsplugin.daemon.address import SocketAddress
+from kmsplugin.tool.client import DaemonClient
+from kmsplugin.daemon.rpc import kms_pb2, kms_pb2_grpc
 stub, dek = kms_pb2_grpc.KeyManagementServiceStub(grpc.insecure_channel(f"unix:{sys.argv[1]}")), os.urandom(32)
 wrapped = stub.Encrypt(kms_pb2.EncryptRequest(plaintext=dek), timeout=10)
 request = kms_pb2.DecryptRequest(ciphertext=wrapped.ciphertext, key_id=wrapped.key_id)
 assert stub.Decrypt(request, timeout=10).plaintext == dek
-Daemon(SocketAddress(sys.argv[1])).unwrap(wrapped)  # Through the keyring, not the cache.
+DaemonClient(SocketAddress(sys.argv[1])).unwrap(wrapped)  # Through the keyring, not the cache.
 PYTHON
 kill "$(cat "$state/run/pid")"
 wait "$daemon"

@@ -1,0 +1,130 @@
+"""The plain keyring's format. docs/formats.md describes it."""
+
+import base64
+import binascii
+import contextlib
+import json
+import secrets
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from kmsplugin.daemon.core.backend import Kek
+from kmsplugin.daemon.errors import Unavailable
+from kmsplugin.daemon.files import without_repeats
+from kmsplugin.daemon.formats import aead, keyid
+
+_FORMAT = "kmsplugin-keyring-v1"
+
+
+@dataclass(frozen=True)
+class Entry:
+    version: int
+    created: datetime
+    material: bytes = field(repr=False)
+
+    @classmethod
+    def generate(cls, version: int) -> "Entry":
+        return cls(version, datetime.now(UTC).replace(microsecond=0), secrets.token_bytes(aead.KEY_SIZE))
+
+    @cached_property
+    def kek(self) -> Kek:
+        fingerprint = self.subkey(f"fingerprint/{self.version}")[:8].hex()
+        return Kek(keyid.kek_id("local", self.version, fingerprint), self.version, self.created)
+
+    def subkey(self, purpose: str) -> bytes:
+        return aead.expand(self.material, f"kmsplugin/v1/local/{purpose}")
+
+
+@dataclass(frozen=True)
+class Keyring:
+    entries: tuple[Entry, ...]
+    active: int | None
+
+    @cached_property
+    def by_id(self) -> dict[str, Entry]:
+        return {entry.kek.id: entry for entry in self.entries}
+
+    @property
+    def keks(self) -> tuple[Kek, ...]:
+        return tuple(entry.kek for entry in self.entries)
+
+    def encode(self) -> bytes:
+        keys = [
+            _StoredKey(entry.version, entry.kek.id, entry.created, base64.b64encode(entry.material).decode())
+            for entry in sorted(self.entries, key=lambda entry: entry.version)
+        ]
+        return msgspec.json.format(msgspec.json.encode(_Stored(_FORMAT, self.active, keys))) + b"\n"
+
+
+# Unknown fields are refused: a rewrite would drop them, and they might be somebody's keys.
+class _StoredKey(msgspec.Struct, forbid_unknown_fields=True):
+    version: Annotated[int, msgspec.Meta(ge=1, lt=10**9)]
+    id: str
+    created: Annotated[datetime, msgspec.Meta(tz=True)]
+    key: str
+
+
+class _Stored(msgspec.Struct, forbid_unknown_fields=True):
+    format: str
+    active: int | None
+    keys: list[_StoredKey]
+
+
+def decode(text: str, path: Path) -> Keyring:
+    with damage_explained(text, path):
+        document = document_of(text)
+        if (kind := document.get("format")) != _FORMAT:
+            newer = isinstance(kind, str) and kind.startswith("kmsplugin-keyring-")
+            raise Unavailable(f"{path} is {'from a newer kmsplugin' if newer else 'not a kmsplugin keyring'}")
+        stored = msgspec.convert(document, _Stored)
+        entries = tuple(_entry(key) for key in stored.keys)
+        versions = [entry.version for entry in entries]
+        if len(set(versions)) < len(versions):
+            raise ValueError("a version is listed twice")
+        if not entries:
+            raise ValueError("it lists no key")
+        if stored.active is not None and stored.active not in versions:
+            raise ValueError(f"the active version, {stored.active}, is not in it")
+        return Keyring(entries, stored.active)
+
+
+def document_of(text: str) -> dict[str, Any]:
+    document = json.loads(text, object_pairs_hook=without_repeats)
+    return document if isinstance(document, dict) else {}
+
+
+@contextlib.contextmanager
+def damage_explained(text: str, path: Path) -> Iterator[None]:
+    """Turns a parser's error into words that repeat nothing of the file."""
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        cause = f"it is cut short or not JSON, at line {error.lineno}" if text.strip() else "it is empty"
+    except msgspec.ValidationError as error:
+        # An unknown field's name is the one piece of the file that msgspec would repeat.
+        cause = "it has an unknown field" if "unknown field" in str(error) else str(error)
+    except RecursionError:
+        cause = "it is nested far too deeply"
+    except ValueError as error:
+        cause = str(error)
+    else:
+        return
+    raise Unavailable(f"keyring {path} is damaged: {cause}; restore it from a backup or another node")
+
+
+def _entry(stored: _StoredKey) -> Entry:
+    try:
+        material = base64.b64decode(stored.key.encode("ascii", "replace"), validate=True)
+    except binascii.Error:
+        material = b""
+    entry = Entry(stored.version, stored.created, material)
+    # Without this check, one flipped bit would pass for a lost key and a new one.
+    if len(material) != aead.KEY_SIZE or entry.kek.id != stored.id:
+        raise ValueError(f"the key of version {stored.version} does not match its id")
+    return entry

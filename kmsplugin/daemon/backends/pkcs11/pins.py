@@ -1,0 +1,55 @@
+"""Remembers rejected PINs, since a token locks after a few of them, some for good."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from kmsplugin.daemon.errors import Denied, KmsError
+from kmsplugin.daemon.files import Secret, read_secret
+
+
+class PinRejected(Denied):
+    """The token refused a login."""
+
+
+class RejectedPins:
+    """One is shared by every backend of a process, so it outlasts workers and reloads."""
+
+    def __init__(self, files: Iterable[str] = ()) -> None:
+        """`files` are those that the running daemon found rejected, which a command must not try again."""
+        self._rejected: dict[tuple[Path, str | None], tuple[Secret, str]] = {}
+        self._turns: dict[tuple[Path, str], threading.Lock] = {}
+        for path in map(Path, files):
+            if (pin := _current(path)) is not None:
+                self._rejected[path, None] = (pin, "the token rejected the daemon's login (wrong PIN, or locked)")
+
+    @contextlib.contextmanager
+    def attempt(self, file: Path, token: str) -> Iterator[str]:
+        """Gives the PIN for one login. Logins take turns, so two backends cannot each spend an attempt."""
+        path = file.parent.resolve() / file.name
+        with self._turns.setdefault((path, token), threading.Lock()):
+            pin = read_secret(file, "PIN file")
+            for whose in (token, None):
+                if (rejected := self._rejected.get((path, whose))) and rejected[0] == pin:
+                    raise _refusal(rejected[1], file)
+            try:
+                yield pin.value
+            except PinRejected as error:
+                self._rejected[path, token] = pin, str(error)
+                raise _refusal(str(error), file) from None
+
+    def files(self) -> tuple[str, ...]:
+        rejected = list(self._rejected.items())
+        return tuple(sorted({str(path) for (path, _), (pin, _) in rejected if _current(path) == pin}))
+
+
+def _refusal(cause: str, file: Path) -> Denied:
+    return Denied(f"{cause}; the PIN is not tried again until {file} changes")
+
+
+def _current(path: Path) -> Secret | None:
+    try:
+        return read_secret(path, "PIN file")
+    except KmsError:
+        return None

@@ -1,0 +1,211 @@
+"""Wraps with a transit key."""
+
+import base64
+import time
+from collections.abc import Collection
+from datetime import UTC, datetime
+from typing import Annotated, TypeVar
+
+from msgspec import Meta, Struct
+
+from kmsplugin.daemon.backends.vault.connection import Connection, Request
+from kmsplugin.daemon.backends.vault.login import Login
+from kmsplugin.daemon.backends.vault.reply import Reply
+from kmsplugin.daemon.config.schema import VaultConfig
+from kmsplugin.daemon.core.backend import Kek, Listing
+from kmsplugin.daemon.errors import BadCiphertext, NoWritingKey, Unavailable, UnknownKey, printable
+from kmsplugin.daemon.formats import aead, keyid
+from kmsplugin.daemon.formats.envelope import WrappedDek
+
+T = TypeVar("T")
+
+_AEAD_TYPES = ("aes256-gcm96", "aes128-gcm96", "chacha20-poly1305")
+_DERIVE_INPUT = b"kmsplugin/v1/vault/derive"
+# Vault answers 400 to all of these, and only the text tells them apart.
+_NO_KEY = ("key not found", "too old", "too new", "disallowed by policy", "invalid key version", "soft-deleted")
+_NO_KEY_TO_ENCRYPT = (*_NO_KEY, "requested version for encryption", "unknown key type")
+_BAD_DATA = ("authentication failed", "invalid ciphertext", "decryption error", "decode", "ciphertext length")
+_STANDBY_LAG = 10.0
+_RIGHTS_TRUSTED = 300.0
+
+
+class _PairVersion(Struct):
+    creation_time: datetime
+
+
+class TransitKey(Struct):
+    type: str
+    latest_version: int
+    # Symmetric keys list a creation time; key pairs, a table that holds one; and hmac keys, nothing.
+    keys: dict[
+        Annotated[str, Meta(pattern="^[1-9][0-9]{0,8}$")], Annotated[int, Meta(ge=0, lt=2**36)] | _PairVersion
+    ] = {}
+    derived: bool = False
+    soft_deleted: bool = False  # OpenBao's.
+    min_decryption_version: int = 1
+    min_encryption_version: int = 0
+    exportable: bool = False
+    allow_plaintext_backup: bool = False
+    deletion_allowed: bool = False
+
+
+class _Encrypted(Struct):
+    ciphertext: str
+
+
+class _Decrypted(Struct):
+    plaintext: bytes
+
+
+class _Digest(Struct):
+    hmac: str
+
+
+class VaultBackend:
+    """One key of Vault's transit engine, whose versions are the KEKs."""
+
+    shared = True
+
+    def __init__(self, config: VaultConfig) -> None:
+        self.name = keyid.backend_name("vault", config.key)
+        self.timeout = float(config.timeout)
+        self.foreign_reader = self
+        self._config = config
+        self._key = config.key
+        self._mount = config.mount.strip("/")
+        self._connection = Connection(config)
+        self._login = Login(self._connection, config.auth)
+        self._checks_aad = False
+        self._listed: frozenset[str] = frozenset()
+        # Whether the token may make a key, and when and of which token that was learnt. None until a wrap needs it.
+        self._rights: tuple[bool, float, int] | None = None
+
+    def list_keys(self) -> Listing:
+        key = self._read_key()
+        keks = self._keks(key) if key else ()
+        writer: Kek | NoWritingKey | Unavailable
+        if key is None:
+            fix = "restore it, or on a new cluster run `kmsplugin key init`"
+            writer = NoWritingKey(f"no such key: {self._path('keys')}; {fix}")
+        elif key.type not in _AEAD_TYPES or key.derived:
+            kind = "derived or convergent" if key.derived else f"of type {printable(key.type[:40])}"
+            writer = NoWritingKey(f"{self._path('keys')} is {kind}; use a plain aes256-gcm96 key")
+        else:
+            unlisted = Unavailable(f"Vault does not list the latest version of {self._path('keys')}")
+            writer = next((kek for kek in keks if kek.version == key.latest_version), unlisted)
+        self._listed = frozenset(kek.id for kek in keks if isinstance(writer, Kek))
+        if self._rights is not None:
+            self._may_make_keys()  # Kept fresh here, so that no Encrypt pays for it.
+        return Listing(keks, writer, self._login.expires, self._login.due_in, may_lag=_STANDBY_LAG)
+
+    def wrap(self, kek: Kek, plaintext: bytes, aad: bytes) -> bytes:
+        # Encrypting to a missing key makes one if the token may. So look first, unless Vault says that it may not.
+        if self._may_make_keys() or kek.id not in self._listed:
+            listing = self.list_keys()
+            # A version past the newest may be one that a standby has yet to see. The leader will say.
+            if kek.id not in self._listed and kek.version <= listing.require_active().version:
+                raise UnknownKey(f"Vault no longer has {kek.id}")
+        # `type` is read only to make a key, which this value makes fail, even if the policy has just been widened.
+        reply = self._transit(
+            "encrypt", plaintext=_encode(plaintext), associated_data=_encode(aad), key_version=kek.version, type="none"
+        )
+        if reply.status == 403:
+            self.list_keys().require_active()  # With no right to make one, a missing key is a denial too.
+        if reply.status == 400 and any(text in reply.errors for text in _NO_KEY_TO_ENCRYPT):
+            raise UnknownKey(f"Vault no longer has {kek.id}")
+        wrapped = _versioned(self._data(reply, "encrypt", _Encrypted).ciphertext, kek)
+        if not self._checks_aad:
+            self._require_aad_check(kek, wrapped, aad)
+        return wrapped
+
+    def unwrap(self, kek: Kek, wrapped: bytes, aad: bytes) -> bytes:
+        if len(wrapped) <= aead.NONCE_SIZE + aead.TAG_SIZE:
+            raise BadCiphertext(aead.NOT_AUTHENTIC)
+        # The version comes from the key id, which is authenticated, and not from Vault's loose prefix.
+        return self._decrypt(f"vault:v{kek.version}:{_encode(wrapped)}", associated_data=_encode(aad))
+
+    def derive(self, kek: Kek) -> bytes:
+        reply = self._transit("hmac", input=_encode(_DERIVE_INPUT), key_version=kek.version, algorithm="sha2-256")
+        return _versioned(self._data(reply, "hmac", _Digest).hmac, kek)
+
+    def claim(self, wrapped: WrappedDek, keys: Collection[Kek]) -> Kek | None:
+        version = wrapped.plain_transit_version()
+        if version is not None and not self._config.read_plain_transit:
+            raise UnknownKey("it looks like vault-kubernetes-kms wrote it; set read_plain_transit = true")
+        return next((kek for kek in keys if kek.version == version), None)
+
+    def open_foreign(self, kek: Kek, wrapped: WrappedDek) -> bytes:
+        return self._decrypt(wrapped.ciphertext.decode("ascii"))
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _decrypt(self, ciphertext: str, **fields: str) -> bytes:
+        reply = self._transit("decrypt", ciphertext=ciphertext, **fields)
+        if reply.status == 400 and any(text in reply.errors for text in _NO_KEY):
+            raise UnknownKey(f"Vault no longer has this version of {self._key} ({reply.errors})")
+        if reply.status == 400 and any(text in reply.errors for text in _BAD_DATA):
+            raise BadCiphertext(aead.NOT_AUTHENTIC)
+        return self._data(reply, "decrypt", _Decrypted).plaintext
+
+    def _require_aad_check(self, kek: Kek, wrapped: bytes, aad: bytes) -> None:
+        try:
+            self.unwrap(kek, wrapped, aad + b"wrong")
+        except BadCiphertext:
+            self._checks_aad = True
+        else:
+            raise Unavailable("this Vault ignores associated data; kmsplugin needs Vault 1.13 or later")
+
+    def _may_make_keys(self) -> bool:
+        """True when in doubt."""
+        known, now = self._rights, time.monotonic()
+        if known is None or now - known[1] > _RIGHTS_TRUSTED or known[2] != self._login.tokens:
+            rights = self._rights_to([self._path("encrypt")])
+            known = self._rights = not rights or bool(rights[0] & {"create", "root"}), now, self._login.tokens
+        return known[0]
+
+    def _rights_to(self, paths: list[str]) -> list[set[str]] | None:
+        reply = self._login.send(Request("sys/capabilities-self", {"paths": paths}), optional=True)
+        rights = reply.part("data", dict[str, list[str]]) if reply.ok else {}
+        return [set(rights[path]) for path in paths] if rights.keys() >= set(paths) else None
+
+    def _read_key(self) -> TransitKey | None:
+        reply = self._login.send(Request(self._path("keys")))
+        if reply.status == 404 and not reply.errors:
+            return None
+        key = self._data(reply, "keys", TransitKey, "read")
+        return None if key.soft_deleted else key
+
+    def _keks(self, key: TransitKey) -> tuple[Kek, ...]:
+        keks = []
+        for number, made in key.keys.items():
+            version, seconds = int(number), made if isinstance(made, int) else int(made.creation_time.timestamp())
+            fingerprint = keyid.fingerprint("vault", f"{self._key}\0{version}\0{seconds}".encode())
+            kek_id, created = keyid.kek_id(self.name, version, fingerprint), datetime.fromtimestamp(seconds, UTC)
+            keks.append(Kek(kek_id, version, created, derivable=version >= key.min_encryption_version))
+        return tuple(sorted(keks, key=lambda kek: kek.version))
+
+    def _transit(self, endpoint: str, **body: object) -> Reply:
+        return self._login.send(Request(self._path(endpoint), body))
+
+    def _data(self, reply: Reply, endpoint: str, shape: type[T], verb: str = "update") -> T:
+        if not reply.ok:
+            raise reply.failure(f"{verb} {self._path(endpoint)}")
+        return reply.part("data", shape)
+
+    def _path(self, endpoint: str) -> str:
+        return f"{self._mount}/{endpoint}/{self._key}"
+
+
+def _versioned(text: str, kek: Kek) -> bytes:
+    prefix = f"vault:v{kek.version}:"
+    if not text.startswith(prefix):
+        raise Unavailable(f"Vault was asked for version {kek.version} and answered with another")
+    try:
+        return base64.b64decode(text.removeprefix(prefix), validate=True)
+    except ValueError:
+        raise Unavailable("Vault's answer is not base64") from None
+
+
+def _encode(data: bytes) -> str:
+    return base64.b64encode(data).decode()

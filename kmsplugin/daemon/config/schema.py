@@ -1,0 +1,168 @@
+"""Every setting, with its type and default. docs/configuration.md explains them."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from kmsplugin.daemon.address import SocketAddress
+from kmsplugin.daemon.core.policy import Policy
+from kmsplugin.daemon.formats.recovery import PublicKey
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_PART = r"([0-9]{1,9}(?:\.[0-9]{1,9})?)(ms|s|m|h|d)"
+
+
+class Duration(float):
+    """Seconds, written as `500ms`, `10s`, `1h30m` or `7d`."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Duration":
+        if not re.fullmatch(f"(?:{_PART})+", text):
+            raise ValueError('expected a duration with a unit (ms, s, m, h or d), such as "10s" or "1h30m"')
+        return cls(sum(float(number) * _SECONDS[unit] for number, unit in re.findall(_PART, text)))
+
+
+@dataclass(frozen=True)
+class ListenAddress:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "ListenAddress":
+        found = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([A-Za-z0-9.-]+)):([0-9]{1,5})", text)
+        if found is None or not 0 < int(found[3]) < 65536:
+            raise ValueError('expected a host and a port, such as "127.0.0.1:9464" or "[::1]:9464"')
+        return cls(found[1] or found[2], int(found[3]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+Name = Annotated[str, Meta(min_length=1, max_length=255)]
+UNSET_PATH = Path()
+
+
+class Table(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class TokenAuth(Table, frozen=True, tag_field="method", tag="token"):
+    token_file: Path
+
+
+class AppRoleAuth(Table, frozen=True, tag_field="method", tag="approle"):
+    role_id: Name
+    secret_id_file: Path
+    mount: Name = "approle"
+
+
+class CertAuth(Table, frozen=True, tag_field="method", tag="cert"):
+    cert_file: Path
+    key_file: Path
+    role: Name | None = None
+    mount: Name = "cert"
+
+
+class JwtAuth(Table, frozen=True, tag_field="method", tag="jwt"):
+    role: Name
+    jwt_file: Path
+    mount: Name = "jwt"
+
+
+class UserpassAuth(Table, frozen=True, tag_field="method", tag="userpass"):
+    username: Name
+    password_file: Path
+    mount: Name = "userpass"
+
+
+class AgentAuth(Table, frozen=True, tag_field="method", tag="agent"):
+    """No token is sent: Vault Agent or Proxy adds its own."""
+
+
+Auth = AgentAuth | TokenAuth | AppRoleAuth | CertAuth | JwtAuth | UserpassAuth
+
+
+class LocalConfig(Table, frozen=True, tag_field="type", tag="local"):
+    keyring: Path = Path("/var/lib/kmsplugin/keyring.json")
+    tpm: Annotated[str, Meta(pattern=r"^[^\x00-\x1f]{1,255}\Z")] | None = None
+
+
+class VaultConfig(Table, frozen=True, tag_field="type", tag="vault"):
+    key: Annotated[str, Meta(pattern=r"^\w([\w.-]{0,198}\w)?\Z")]
+    auth: Auth
+    operator_auth: Auth | None = None  # For commands that change the key. The daemon never uses it.
+    address: str | Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
+    mount: Name = "transit"
+    namespace: str | None = None
+    ca_file: Path | None = None
+    read_plain_transit: bool = False
+    timeout: Duration = Duration(3)
+
+
+class Pkcs11Config(Table, frozen=True, tag_field="type", tag="pkcs11"):
+    """After `load`, `module`, `key` and `pin_file` are set, from `uri` if need be."""
+
+    module: Path = UNSET_PATH
+    token: Annotated[str, Meta(max_length=255)] = ""
+    key: Annotated[str, Meta(max_length=64)] = ""
+    pin_file: Path = UNSET_PATH
+    uri: str | None = None
+    init_args: str | None = None
+    active_version: Annotated[int, Meta(ge=1)] | None = None
+    key_type: Literal["aes", "rsa-2048", "rsa-3072", "rsa-4096"] | None = None
+    gcm_iv: Literal["caller", "overwritten", "appended"] = "caller"
+    fingerprint: Literal["ecb", "id"] = "ecb"
+    environment: dict[str, str] = field(default_factory=dict)
+    timeout: Duration = Duration(10)
+
+
+class RecoveryConfig(Table, frozen=True, tag_field="type", tag="recovery"):
+    key_file: Path
+
+
+BackendConfig = LocalConfig | VaultConfig | Pkcs11Config | RecoveryConfig
+
+
+class CacheConfig(Table, frozen=True):
+    size: Annotated[int, Meta(ge=0)] = 10000
+    ttl: Duration | None = None
+
+
+class Config(Table, frozen=True):
+    """After `load`, the three settings that are typed as text here are known to parse."""
+
+    socket: str = "/run/kmsplugin/kms.sock"
+    socket_group: Name | Annotated[int, Meta(ge=0, lt=2**32 - 1)] | None = None
+    refresh_interval: Duration = Duration(10)
+    outage_grace: Duration = Duration(3600)
+    key_hierarchy: bool = False
+    metrics_address: str | None = None
+    recovery_public_key: str | None = None
+    cache: CacheConfig = CacheConfig()
+    backend: Annotated[tuple[BackendConfig, ...], Meta(min_length=1)] = (LocalConfig(),)
+
+    @property
+    def address(self) -> SocketAddress:
+        return SocketAddress.parse(self.socket, Path("/"))
+
+    @property
+    def metrics(self) -> ListenAddress | None:
+        return None if self.metrics_address is None else ListenAddress.parse(self.metrics_address)
+
+    @property
+    def recovery(self) -> PublicKey | None:
+        return None if self.recovery_public_key is None else PublicKey.parse(self.recovery_public_key)
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(
+            refresh_interval=self.refresh_interval,
+            outage_grace=self.outage_grace,
+            hierarchy=self.key_hierarchy,
+            recovery=self.recovery,
+            cache_size=self.cache.size,
+            cache_ttl=self.cache.ttl,
+        )

@@ -1,0 +1,81 @@
+"""What the daemon says about itself. proto/admin.proto and `status --json` have the same fields."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Literal
+
+from kmsplugin.daemon.core.backend import Kek
+
+State = Literal["ok", "degraded", "failed"]
+
+
+@dataclass(frozen=True)
+class KeyReport:
+    id: str
+    version: int
+    created: datetime | None = None
+    active: bool = False
+
+    @classmethod
+    def of(cls, kek: Kek, active: Kek | None) -> "KeyReport":
+        return cls(kek.id, kek.version, kek.created, active is not None and kek.id == active.id)
+
+
+@dataclass(frozen=True)
+class BackendReport:
+    name: str
+    writes: bool
+    state: State
+    cause: str = ""
+    grace_left_seconds: float | None = None
+    credential_expires: datetime | None = None
+    keys: tuple[KeyReport, ...] = ()
+    # Whether every node that uses this backend sees the same keys, with nothing to copy.
+    shared: bool = False
+
+
+@dataclass(frozen=True)
+class CacheReport:
+    entries: int
+    size: int
+    hits: int
+    misses: int
+
+
+@dataclass(frozen=True)
+class Report:
+    state: State
+    healthz: str
+    key_id: str
+    key_hierarchy: bool
+    backends: tuple[BackendReport, ...]
+    cache: CacheReport
+    warnings: tuple[str, ...] = ()
+    rejected_pin_files: tuple[str, ...] = ()
+    version: str = ""
+    # Why the daemon is not running the config that it was last told to reload.
+    reload_problem: str = ""
+    # Key ids that Decrypt was recently asked for, and that no backend has.
+    missing_key_ids: tuple[str, ...] = ()
+    # How long this daemon has been writing with `key_id`.
+    key_active_seconds: float = 0
+    # Why the socket's name no longer leads to this daemon.
+    socket_problem: str = ""
+    log_lines_dropped: int = 0
+    # Keys that left a backend while DEKs may still have been stored under them.
+    lost_key_ids: tuple[str, ...] = ()
+
+    def trusting_only(self, names: Collection[str], cause: str) -> "Report":
+        """The same, with every other backend that seemed to work as degraded by `cause`."""
+        backends = tuple(
+            replace(each, state="degraded", cause=cause) if each.state == "ok" and each.name not in names else each
+            for each in self.backends
+        )
+        return replace(self, state=overall_state(backends), backends=backends)
+
+
+def overall_state(backends: Sequence[BackendReport]) -> State:
+    """The writer's, or degraded if only a reader fails."""
+    writer, *readers = backends
+    return "degraded" if writer.state == "ok" and any(each.state != "ok" for each in readers) else writer.state

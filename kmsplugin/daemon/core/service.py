@@ -1,0 +1,229 @@
+"""Status, Encrypt and Decrypt. All of it runs on one event loop, and only a call to a backend leaves it."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import NamedTuple, TypeVar
+
+from kmsplugin.daemon.core.active_backends import ActiveBackends, Status
+from kmsplugin.daemon.core.backend import Kek, Unseals
+from kmsplugin.daemon.core.calls import Deadline
+from kmsplugin.daemon.core.memory import Intermediate, slot_of
+from kmsplugin.daemon.core.monitor import Monitor, Sample
+from kmsplugin.daemon.core.report import Report, overall_state
+from kmsplugin.daemon.errors import BadCiphertext, BadPlaintext, Busy, NoWritingKey, Unavailable, UnknownKey, quoted
+from kmsplugin.daemon.formats import envelope, keyid
+from kmsplugin.daemon.formats.envelope import MAX_CIPHERTEXT, MAX_PLAINTEXT, Direct, Hierarchical, WrappedDek
+
+T = TypeVar("T")
+_UNKNOWN_ID_GAP = 1.0
+_VERSIONS_AHEAD = 8
+_MISSING_KEPT, _MISSING_SECONDS = 8, 15 * 60
+_ASKED_IN_VAIN = "the apiserver recently asked for key id {}, which this node lacks, so some of its reads fail"
+
+
+class Route(NamedTuple):
+    """The backend and the key that open a DEK."""
+
+    monitor: Monitor
+    kek: Kek
+    foreign: bool  # The backend does not list the DEK's key id, and opens it in a way of its own.
+
+
+class KeyService:
+    """Answers the apiserver's three calls, from memory where it can and from the backends where it must."""
+
+    def __init__(self, active: ActiveBackends) -> None:
+        self._active = active
+        self._memory = active.memory
+        self._missing = MissingKeys(active.shared.hooks.clock)
+
+    def status(self) -> Status:
+        return self._active.status
+
+    async def encrypt(self, dek: bytes, deadline: Deadline) -> WrappedDek:
+        if not 1 <= len(dek) <= MAX_PLAINTEXT:
+            raise BadPlaintext(f"a plaintext has 1 to {MAX_PLAINTEXT} bytes, and this has {len(dek)}")
+        policy, writer = self._active.serving.policy, self._active.serving.writer
+        kek, refusal = writer.state.active, writer.state.write_refusal
+        if refusal or kek is None:
+            raise (refusal or Unavailable)(writer.cause)
+        key_id = policy.key_id(kek)
+        if policy.hierarchy:
+            intermediate = self._memory.intermediate(kek.id)
+            if intermediate is None or intermediate.wrapped is None:
+                raise Unavailable(writer.cause)
+            ciphertext = Hierarchical.seal(intermediate.key, intermediate.wrapped, key_id, dek).encode()
+        else:
+            aad = Direct.aad(key_id)
+            try:
+                ciphertext = Direct(
+                    await _call(writer, "wrap", lambda: writer.backend.wrap(kek, dek, aad), deadline)
+                ).encode()
+            except UnknownKey as error:
+                raise NoWritingKey(str(error)) from None
+        if len(ciphertext) > MAX_CIPHERTEXT:
+            raise NoWritingKey(f"{kek.id} makes ciphertexts over the apiserver's {MAX_CIPHERTEXT} bytes")
+        wrapped = WrappedDek(key_id, ciphertext)
+        wrapped = policy.recovery.annotate(wrapped, dek) if policy.recovery else wrapped
+        self._memory.keep_dek(slot_of(key_id, ciphertext, wrapped.annotations), kek.id, dek)
+        return wrapped
+
+    def cached(self, key_id: str, ciphertext: bytes, annotations: Mapping[str, bytes]) -> bytes | None:
+        """The first step of a Decrypt, which never waits. On None, go on to `decrypt`."""
+        return self._memory.dek(slot_of(key_id, ciphertext, annotations))
+
+    async def decrypt(self, wrapped: WrappedDek, deadline: Deadline) -> bytes:
+        try:
+            route = await self._find(wrapped)
+        except UnknownKey:
+            self._missing.note(wrapped)
+            raise
+        slot = slot_of(wrapped.key_id, wrapped.ciphertext, wrapped.annotations)
+
+        def keep(dek: bytes) -> bytes:
+            self._memory.keep_dek(slot, route.kek.id, dek)
+            return dek
+
+        async def unwrap(deadline: Deadline) -> bytes:
+            return keep(await self._unwrap(route, wrapped, deadline))
+
+        if (dek := self._open_in_memory(route, wrapped)) is not None:
+            return keep(dek)
+        return await self._memory.share_miss(slot, deadline, unwrap)
+
+    async def prove(self, wrapped: WrappedDek, deadline: Deadline) -> bytes:
+        """Opens a DEK with no help from memory, as a daemon that has just started would have to."""
+        route = await self._find(wrapped)
+        if isinstance(backend := route.monitor.backend, Unseals):
+            await route.monitor.requests.call("list", backend.prove_unsealing, deadline)
+        return await self._unwrap(route, wrapped, deadline)
+
+    def report(self) -> Report:
+        backend_set, (healthz, key_id) = self._active.serving, self.status()
+        backends = tuple(monitor.report() for monitor in backend_set.monitors)
+        missing = self._missing.recent(lambda wrapped: self._route(wrapped, []) is not None)
+        return Report(
+            overall_state(backends),
+            healthz,
+            key_id,
+            backend_set.policy.hierarchy,
+            backends,
+            self._memory.report(),
+            (*backend_set.warnings(), *(_ASKED_IN_VAIN.format(quoted(key_id)) for key_id in missing)),
+            lost_key_ids=tuple(sorted(kek for monitor in backend_set.monitors for kek in monitor.state.lost)),
+            missing_key_ids=missing,
+            key_active_seconds=self._active.shared.hooks.clock() - self._active.writing_since,
+        )
+
+    def _route(self, wrapped: WrappedDek, reasons: list[str]) -> Route | None:
+        """A working backend that lists the KEK comes first, then one that claims the DEK, then a failing one."""
+        parsed = keyid.parse(wrapped.key_id)
+        claimed = failing = None
+        for monitor in self._active.serving.monitors:
+            if kek := parsed and monitor.state.keks.get(parsed.kek):
+                if not monitor.state.failing:
+                    return Route(monitor, kek, foreign=False)
+                failing = failing or Route(monitor, kek, foreign=False)
+            elif reader := monitor.backend.foreign_reader:
+                try:
+                    if kek := reader.claim(wrapped, monitor.state.keks.values()):
+                        claimed = claimed or Route(monitor, kek, foreign=True)
+                except UnknownKey as reason:
+                    reasons.append(f"; {reason}")
+        return claimed or failing
+
+    async def _find(self, wrapped: WrappedDek) -> Route:
+        """For an unknown id it has the backends look again, since another node may have rotated first."""
+        asked, reasons = None, list[str]()
+        while (route := self._route(wrapped, reasons)) is None:
+            backend_set = self._active.serving
+            likely = [monitor for monitor in backend_set.monitors if _may_have(monitor, wrapped)]
+            if asked is backend_set:
+                for monitor in (*likely, backend_set.writer):
+                    if monitor.state.failing:
+                        cause = monitor.cause + "".join(reasons)
+                        raise Unavailable(f"cannot look for key id {quoted(wrapped.key_id)}: {cause}")
+                raise UnknownKey(f"no configured backend has key id {quoted(wrapped.key_id)}{''.join(reasons)}")
+            # If a reload ends this wait, the loop goes round again with the new backends.
+            asked, reasons = backend_set, []
+            await asyncio.gather(*(monitor.refresh() for monitor in likely if _may_ask(monitor, wrapped)))
+        return route
+
+    def _open_in_memory(self, route: Route, wrapped: WrappedDek) -> bytes | None:
+        intermediate = self._memory.intermediate(route.kek.id)
+        if intermediate is None or route.foreign or isinstance(form := envelope.decode(wrapped.ciphertext), Direct):
+            return None
+        try:
+            return form.unseal(intermediate.key, wrapped.key_id)
+        except BadCiphertext:
+            if route.monitor.state.failing:
+                raise
+            return None  # Our copy may be the wrong one, so the backend gets to unwrap the one in the ciphertext.
+
+    async def _unwrap(self, route: Route, wrapped: WrappedDek, deadline: Deadline) -> bytes:
+        monitor, kek, backend = route.monitor, route.kek, route.monitor.backend
+        if monitor.state.closed:
+            raise Unavailable(monitor.cause)
+        if route.foreign and (reader := backend.foreign_reader):
+            return await _call(monitor, "unwrap", lambda: reader.open_foreign(kek, wrapped), deadline)
+        form = envelope.decode(wrapped.ciphertext)
+        if isinstance(form, Direct):
+            sample = Sample(form.wrapped, Direct.aad(wrapped.key_id))
+        else:
+            sample = Sample(form.carried, envelope.carried_aad(kek.id))
+        unwrapped = await _call(monitor, "unwrap", lambda: backend.unwrap(kek, *sample), deadline)
+        self._active.shared.samples.setdefault(kek.id, sample)
+        if isinstance(form, Direct):
+            return unwrapped
+        dek = form.unseal(unwrapped, wrapped.key_id)
+        if self._active.serving.policy.hierarchy:
+            self._memory.keep_intermediate(kek.id, Intermediate(unwrapped))
+        return dek
+
+
+async def _call(monitor: Monitor, operation: str, work: Callable[[], T], deadline: Deadline) -> T:
+    try:
+        return await monitor.requests.call(operation, work, deadline)
+    except (Unavailable, UnknownKey, NoWritingKey) as error:
+        if not isinstance(error, Busy):  # A refresh would only add to its load.
+            monitor.refresh_after_failure(operation)
+        raise type(error)(f"{monitor.name}: {error}") from None
+
+
+def _may_have(monitor: Monitor, wrapped: WrappedDek) -> bool:
+    if parsed := keyid.parse(wrapped.key_id):
+        return monitor.backend.name == parsed.backend
+    return monitor.backend.foreign_reader is not None and wrapped.plain_transit_version() is not None
+
+
+def _may_ask(monitor: Monitor, wrapped: WrappedDek) -> bool:
+    """An id just ahead of ours is what a rotation elsewhere looks like, and a wrong NOT_FOUND would fail a read.
+
+    So it always waits its turn for a refresh. Any other id gets one only if none was just asked for.
+    """
+    version = parsed.version if (parsed := keyid.parse(wrapped.key_id)) else wrapped.plain_transit_version() or 0
+    newest = max((kek.version for kek in monitor.state.keks.values()), default=0)
+    ahead = newest < version <= newest + _VERSIONS_AHEAD
+    return (ahead and not monitor.state.failing) or not monitor.asked_within(_UNKNOWN_ID_GAP)
+
+
+class MissingKeys:
+    """The last few key ids that Decrypt could not find, each until its key arrives or nobody asks for it any more."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._asked: dict[str, tuple[float, WrappedDek]] = {}
+
+    def note(self, wrapped: WrappedDek) -> None:
+        self._asked.pop(wrapped.key_id, None)
+        self._asked[wrapped.key_id] = self._clock(), wrapped
+        if len(self._asked) > _MISSING_KEPT:
+            del self._asked[next(iter(self._asked))]
+
+    def recent(self, has_key: Callable[[WrappedDek], bool]) -> tuple[str, ...]:
+        self._asked = {
+            key_id: (when, wrapped)
+            for key_id, (when, wrapped) in self._asked.items()
+            if self._clock() - when < _MISSING_SECONDS and not has_key(wrapped)
+        }
+        return tuple(key_id[:1024] for key_id in self._asked)

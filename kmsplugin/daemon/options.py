@@ -1,0 +1,38 @@
+"""The flags that say where the config is. `serve` and the operator's commands share them."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kmsplugin.daemon.config.load import ConfigSource
+
+Command = Callable[..., Any]
+FILE = click.Path(path_type=Path, readable=False)
+HELP_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
+
+
+def example(line: str) -> str:
+    return f"\b\nExample:\n  {line}"
+
+
+def with_config(command: Command) -> Command:
+    """Adds --config, --socket and --keyring, and passes them to the command as `source`."""
+
+    @click.option(
+        "--config",
+        type=FILE,
+        metavar="FILE",
+        help="The daemon's config. Default: $KMSPLUGIN_CONFIG, or /etc/kmsplugin/config.toml.",
+    )
+    @click.option("--socket", metavar="PATH", help="The daemon's socket. Default: the one in the config.")
+    @click.option(
+        "--keyring", type=FILE, metavar="FILE", help="Use this local keyring instead of the backends in the config."
+    )
+    @functools.wraps(command)
+    def wrapper(config: Path | None, socket: str | None, keyring: Path | None, **others: Any) -> Any:
+        return command(source=ConfigSource(config, socket, keyring), **others)
+
+    return wrapper

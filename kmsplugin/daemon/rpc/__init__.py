@@ -1,0 +1,1 @@
+"""Generated from proto/kms.proto and proto/admin.proto by `make stubs`."""

@@ -1,0 +1,149 @@
+"""Wires the key service to its socket, and runs it until a signal says to stop."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from kmsplugin import __version__
+from kmsplugin.daemon.backends import BackendPool
+from kmsplugin.daemon.config.schema import Config
+from kmsplugin.daemon.core.active_backends import ActiveBackends
+from kmsplugin.daemon.core.policy import Hooks
+from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.core.service import KeyService
+from kmsplugin.daemon.errors import KmsError
+from kmsplugin.daemon.server import logs, systemd
+from kmsplugin.daemon.server.listener import Listener
+from kmsplugin.daemon.server.logs import log
+from kmsplugin.daemon.server.reload import Reloader
+from kmsplugin.daemon.server.telemetry import Telemetry
+
+if TYPE_CHECKING:
+    from kmsplugin.daemon.server.endpoint import Endpoint
+
+_UPKEEP_PERIOD = 0.5
+_CLOSE_TIMEOUT = 3.0
+
+
+class Daemon:
+    """The process: its signals, its socket's upkeep, and what it tells systemd."""
+
+    def __init__(self, config: Config, reread: Callable[[], Config]) -> None:
+        self._started_with = config
+        self._pool = pool = BackendPool()
+        self._telemetry = Telemetry(self._report)
+        self._health_changed = asyncio.Event()
+        hooks = Hooks(on_backend_call=self._telemetry.on_backend_call, on_health_change=self._health_changed.set)
+        self._active = ActiveBackends(pool.open(config.backend), config.policy, hooks)
+        self._service = KeyService(self._active)
+        self._reloader = Reloader(self._active, pool, reread, self._take_settings)
+        self._restart_notice = self._socket_problem = ""
+
+    async def run(self) -> None:
+        loop, stop, hangup = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+        for number, event in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, hangup)):
+            loop.add_signal_handler(number, event.set)
+        # A SIGHUP that came while the daemon was starting has been waiting, and is delivered now.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGHUP])
+        try:
+            with Listener(self._started_with.address, self._started_with.socket_group) as listener:
+                await self._serve(listener, stop, hangup)
+        finally:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+            self._pool.close(_CLOSE_TIMEOUT)
+        log.info("stopped", extra={"event": "stop"})
+
+    async def _serve(self, listener: Listener, stop: asyncio.Event, hangup: asyncio.Event) -> None:
+        config = self._started_with
+        # gRPC is imported while the backends give their first answers.
+        kind, *_ = await asyncio.gather(
+            asyncio.to_thread(_import_endpoint), self._active.start(), self._telemetry.listen(config.metrics)
+        )
+        endpoint = kind(listener, self._service, self._report, self._refresh, self._telemetry.on_call)
+        await self._publish_health(endpoint)
+        await endpoint.bind()
+        log.info(
+            f"serving on {config.address}",
+            extra={"event": "start", "socket": str(config.address), "version": __version__},
+        )
+        systemd.notify("READY=1")
+        tasks = [
+            asyncio.create_task(self._follow_health(endpoint)),
+            asyncio.create_task(self._upkeep(listener, endpoint)),
+            asyncio.create_task(self._reloader.follow(hangup)),
+            asyncio.create_task(systemd.feed_watchdog(endpoint.answers)),
+        ]
+        await stop.wait()
+        systemd.notify("STOPPING=1")
+        for task in tasks:
+            task.cancel()
+        listener.remove_socket()
+        await endpoint.stop()
+
+    def _report(self) -> Report:
+        report = self._service.report()
+        problems = (self._reloader.problem, self._restart_notice, self._socket_problem, self._telemetry.problem)
+        return replace(
+            report,
+            warnings=(*report.warnings, *filter(None, (*problems, logs.output.problem))),
+            rejected_pin_files=self._pool.rejected_pin_files(),
+            version=__version__,
+            reload_problem=self._reloader.problem,
+            socket_problem=self._socket_problem,
+            log_lines_dropped=logs.output.dropped,
+        )
+
+    async def _refresh(self, seconds: float) -> Report:
+        """A backend that has not finished in time must not pass for working on the strength of its last refresh."""
+        finished: set[str] = set()
+        try:
+            async with asyncio.timeout(seconds):
+                await self._reloader.settled()
+                await self._active.serving.refresh(finished.add)
+        except TimeoutError:
+            return self._report().trusting_only(finished, f"its refresh did not finish within {seconds:.0f} s")
+        return self._report()
+
+    async def _take_settings(self, config: Config) -> None:
+        await self._telemetry.listen(config.metrics)
+        self._restart_notice = ""
+        if (config.address, config.socket_group) != (self._started_with.address, self._started_with.socket_group):
+            self._restart_notice = "socket and socket_group keep their old values until a restart"
+            log.warning(self._restart_notice, extra={"event": "socket"})
+
+    async def _upkeep(self, listener: Listener, endpoint: "Endpoint") -> None:
+        while True:
+            await asyncio.sleep(_UPKEEP_PERIOD)
+            logs.catch_up()
+            if listener.bound():
+                self._socket_problem = ""
+                continue
+            try:
+                listener.claim()
+                await endpoint.bind()
+                log.warning(f"{listener.address} had been removed, and is bound again", extra={"event": "socket"})
+                self._socket_problem = ""
+            except KmsError as error:
+                if self._socket_problem != (problem := f"the socket is no longer this daemon's: {error}"):
+                    self._socket_problem = problem
+                    log.error(problem, extra={"event": "socket"})
+
+    async def _follow_health(self, endpoint: "Endpoint") -> None:
+        while True:
+            await self._health_changed.wait()
+            await self._publish_health(endpoint)
+
+    async def _publish_health(self, endpoint: "Endpoint") -> None:
+        self._health_changed.clear()
+        report = self._service.report()
+        causes = "".join(f"; {backend.name}: {backend.cause}" for backend in report.backends if backend.cause)
+        systemd.notify(f"STATUS={report.state} {report.key_id}".rstrip() + causes.replace("\n", " "))
+        await endpoint.set_health(report.healthz == "ok")
+
+
+def _import_endpoint() -> "type[Endpoint]":
+    from kmsplugin.daemon.server.endpoint import Endpoint
+
+    return Endpoint

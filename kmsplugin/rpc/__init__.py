@@ -1,1 +1,0 @@
-"""Stubs generated from proto/ by `make stubs`."""

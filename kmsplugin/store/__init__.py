@@ -1,1 +1,0 @@
-"""Stored objects: scanning them, telling what protects each, and opening them."""

@@ -1,0 +1,226 @@
+"""Takes the steps of `enable` and `disable`, and waits for the apiserver to follow each."""
+
+from functools import partial
+from pathlib import Path
+
+from kmsplugin.daemon.errors import ConfigError, KmsError
+from kmsplugin.tool.actions.providers import files, steps
+from kmsplugin.tool.actions.providers.situation import Look, Request
+from kmsplugin.tool.actions.providers.steps import AwaitFile, ReplaceFile, Restart, RewriteObjects, StageFile
+from kmsplugin.tool.actions.rollout import (
+    Blocked,
+    NeedsOperator,
+    Outcome,
+    Rollout,
+    Step,
+    StillUnderWay,
+    resources_of,
+    rewriting,
+)
+from kmsplugin.tool.checks.facts import Facts
+from kmsplugin.tool.checks.node_setup import NodeSetup
+from kmsplugin.tool.checks.rules import objects, visibility
+from kmsplugin.tool.checks.rules.rollout import DONE, READS, UNTOUCHED, WRITES
+from kmsplugin.tool.checks.survey import ClusterFlags, Survey
+from kmsplugin.tool.client import KeySource
+from kmsplugin.tool.etcd.resources import EVERYTHING, Selection
+from kmsplugin.tool.finding import Finding
+from kmsplugin.tool.kube import kubeadm
+from kmsplugin.tool.kube.client import ApiError
+from kmsplugin.tool.kube.lock import LockHeld
+from kmsplugin.tool.node.find import Node
+from kmsplugin.tool.node.flags import FlagChanges, file_for, flags_to_keep, instructions_for
+from kmsplugin.tool.node.manifest import parse_manifest
+from kmsplugin.tool.node.manifest_edit import PendingManifest
+from kmsplugin.tool.node.processes import exact_start
+from kmsplugin.tool.node.settings import ApiserverSettings
+from kmsplugin.tool.output import tell, wait_while
+
+# Longer than the five minutes for which a kubelet may hold back a pod that has been failing.
+_TIMEOUT = 360.0
+_SHORTEST_RESTART = 60.0
+_RESTARTING = "restarting its apiserver"
+
+
+class ProviderChange:
+    """Moves this node's apiserver to kmsplugin, or away from it."""
+
+    def __init__(self, request: Request, survey: Survey, key_source: KeySource, wait: float | None) -> None:
+        self._request, self._survey, self._key_source = request, survey, key_source
+        self._timeout = _TIMEOUT if wait is None else wait
+        self.stage = UNTOUCHED
+        if survey.node:
+            survey.open_etcds()
+
+    @property
+    def folder(self) -> Path:
+        """The nearest folder above the file's own that exists already."""
+        return next(each for each in self._file().parent.parents if each.is_dir())
+
+    def preview(self) -> tuple[list[Finding], list[str]]:
+        look, node, findings = self._look(record=False), self._survey.node, []
+        try:
+            choice = steps.choose(look.situation) if node else ReplaceFile(steps.for_joining(look.situation))
+        except Blocked as blocked:
+            choice, findings = None, blocked.findings
+        shown = list(filter(None, files.differences(look, node.settings if node else None, choice)))
+        if isinstance(choice, RewriteObjects):
+            shown.insert(0, f"Would rewrite {resources_of(choice.groups)}.")
+        return findings, shown
+
+    def next_step(self) -> Step | None:
+        if self._survey.node is None:
+            raise self._prepare_to_join()
+        if (pending := self._pending_manifest()) and pending.began:
+            # A killed run has left the apiserver restarting, whoever holds the lock now.
+            return Step(_RESTARTING, partial(self._await_restart, pending), urgent=True)
+        look = self._look()
+        if self._request.enabling and look.situation.loaded and not look.situation.flags_to_add:
+            self._update_kubeadm_config()
+        loading = f"loading a file for `{'enable' if self._request.enabling else 'disable'}`"
+        match steps.choose(look.situation):
+            case ReplaceFile(file):
+                return Step(loading, partial(self._replace_file, look, file), shared=True)
+            case AwaitFile():
+                return Step(loading, self._await_file, shared=True)
+            case Restart(change, file):
+                return Step(_RESTARTING, partial(self._restart, look, change, file))
+            case RewriteObjects(groups):
+                return rewriting(self._survey, groups)
+        if not self._request.enabling:
+            self._update_kubeadm_config()
+            if leftover := look.leftover_flags():
+                tell(f"You may now {instructions_for(self._settings, leftover)}.")
+        return None
+
+    def _replace_file(self, look: Look, file: StageFile) -> None:
+        self._write(look, file)
+        self._await_file()
+
+    def _restart(self, look: Look, change: FlagChanges, file: StageFile | None) -> None:
+        settings = self._settings
+        if file:
+            self._write(look, file)
+        manifest, pending = files.new_manifest(settings, change), self._pending_manifest()
+        if manifest is None or pending is None:
+            message = f"this command cannot change {settings.source}"
+            raise NeedsOperator([Finding("unproven", "seen", message, instructions_for(settings, change))])
+        pending.begin(manifest)
+        tell(f"Changed flags and mounts in {settings.source}. The old manifest is kept as {pending.copy}.")
+        self._await_restart(pending)
+
+    def _write(self, look: Look, file: StageFile) -> None:
+        goal = look.situation.goal
+        stage = goal.stage_of(file.here.rules)
+        earlier = ", ".join(dict.fromkeys(goal.rules.writer(each).name for each in goal.rules.resources))
+        target = "kmsplugin" if goal.enabling else earlier.replace("identity", "identity (plaintext)")
+        effect = {READS: "can also decrypt with", WRITES: "stores new data with", DONE: "uses only"}[stage]
+        tell(f"Stage {stage}: writing {look.file}, so that this node's apiserver {effect} {target}.")
+        if kept := files.write_file(look, file):
+            tell(f"Kept the old file as {kept}. Old backups may need its keys, so keep a copy off this node.")
+
+    def _await_file(self) -> None:
+        def obstacles() -> list[str]:
+            look = self._look()
+            if look.situation.facts.local is None:
+                return ["this node's apiserver is not answering"]
+            waiting = f"this node's apiserver has not loaded {look.file} yet; it checks the file once a minute"
+            return [] if look.situation.loaded else [waiting]
+
+        try:
+            wait_while(obstacles, self._timeout, pause=3)
+        except KmsError as error:
+            fix = "run this command again; if that does not help, read the apiserver's log before anything restarts it"
+            raise StillUnderWay([Finding("unproven", "seen", str(error), fix)]) from None
+
+    def _await_restart(self, pending: PendingManifest) -> None:
+        began = pending.began or 0
+
+        def obstacles() -> list[str]:
+            try:
+                local = self._look().situation.facts.local
+            except KmsError as error:
+                return [str(error)]
+            if local is None or exact_start(local.started or 0) < began - 0.05:
+                return ["the kubelet has not restarted this node's apiserver yet"]
+            if local.ready:
+                return []
+            return [visibility.unhealthy(local) if local.kms_problem else "the apiserver is not ready yet"]
+
+        try:
+            wait_while(obstacles, max(self._timeout, _SHORTEST_RESTART), pause=3)
+        except KmsError as error:
+            raise KmsError(f"{error}. {self._go_back(pending)}") from None
+        pending.accept()
+
+    def _go_back(self, pending: PendingManifest) -> str:
+        """An apiserver that never became ready may still have stored objects under the new file."""
+        stays = f"The new manifest stays, and the old one is {pending.copy}"
+        before = Node(parse_manifest(pending.copy.read_bytes(), pending.copy), None)
+        old = NodeSetup.gather(None, before, self._request.daemon, self._key_source)
+        try:
+            facts = self._survey.scan(Facts(old.here), old, Selection((EVERYTHING,)), old.opener())
+        except KmsError as error:
+            return f"{stays}: etcd did not show whether going back is safe: {error}"
+        for finding in objects.stranded(facts):
+            return f"{stays}. Going back is not safe: {finding.message}"
+        pending.undo()
+        return f"Put {pending.manifest} back as it was. The kubelet's and the apiserver's logs give the cause"
+
+    def _update_kubeadm_config(self) -> None:
+        """Otherwise kubeadm's next upgrade would write a manifest with which the apiserver cannot read its Secrets."""
+        kube = self._survey.kube
+        before = kubeadm.ClusterConfiguration.read(kube) if self._settings.maker == "kubeadm" else None
+        if before and (after := before.with_flags(flags_to_keep(self._settings, self._request.daemon))) != before:
+            try:
+                after.write(kube)
+            except ApiError as error:
+                kind = LockHeld if error.status == 409 else KmsError
+                raise kind(f"cannot change {kubeadm.NAME}: {error}") from None
+            tell(f"Recorded the flags and mounts in {kubeadm.NAME}.")
+
+    def _prepare_to_join(self) -> NeedsOperator:
+        """`kubeadm join` starts the apiserver with the cluster's flag, so the file must be there before."""
+        look = self._look()
+        if not look.file.exists():
+            self._write(look, steps.for_joining(look.situation))
+        fix = "run `kubeadm join --control-plane`, and then this command again"
+        return NeedsOperator([Finding("unproven", "seen", "this node has its file, and no apiserver yet", fix)])
+
+    def _look(self, *, record: bool = True) -> Look:
+        self._survey.find_node_again()
+        look = Look(self._request, self._survey, self._key_source, self._file())
+        self.stage, facts = look.situation.stage, look.situation.facts
+        if record and not facts.storage.foreign:
+            self._survey.record(facts, facts.here.keys)
+        return look
+
+    def _file(self) -> Path:
+        survey = self._survey
+        if survey.node:
+            return file_for(survey.node.settings, survey.where.encryption_config)
+        if self._request.enabling and (survey.where.kube.kubeconfig or survey.where.kube.in_environment):
+            cluster = kubeadm.ClusterConfiguration.read(survey.kube)
+            if cluster and cluster.encryption_file:
+                return cluster.encryption_file
+        raise ConfigError(
+            "no apiserver was found on this machine; run this as root on a control-plane node, or give "
+            "--apiserver-manifest. Before a node joins an encrypted cluster, give that cluster's --kubeconfig"
+        )
+
+    @property
+    def _settings(self) -> ApiserverSettings:
+        assert self._survey.node
+        return self._survey.node.settings
+
+    def _pending_manifest(self) -> PendingManifest | None:
+        return PendingManifest(self._settings.files[0]) if self._settings.maker == "kubeadm" else None
+
+
+def change_providers(
+    request: Request, where: ClusterFlags, key_source: KeySource, wait: float | None, *, dry_run: bool
+) -> Outcome:
+    survey = Survey(where, request.daemon, any_process=True)
+    change = ProviderChange(request, survey, key_source, wait)
+    rollout = Rollout(change, survey, wait)
+    return rollout.preview() if dry_run else rollout.run(change.folder)

@@ -1,0 +1,75 @@
+"""Writes a rollout's files, or in a dry run shows how they would differ."""
+
+import difflib
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+
+from kmsplugin.daemon import atomic
+from kmsplugin.tool import goyaml
+from kmsplugin.tool.actions.providers.situation import Look, kept_file
+from kmsplugin.tool.actions.providers.steps import Choice, ReplaceFile, Restart, StageFile
+from kmsplugin.tool.encryption import stages
+from kmsplugin.tool.encryption.document import holds_keys
+from kmsplugin.tool.kube import kubeadm
+from kmsplugin.tool.node import manifest_edit
+from kmsplugin.tool.node.flags import FlagChanges, flags_to_keep, instructions_for
+from kmsplugin.tool.node.manifest import parse_manifest
+from kmsplugin.tool.node.settings import ApiserverSettings
+
+
+def write_file(look: Look, draft: StageFile) -> Path | None:
+    """Returns where the old file was kept, if it had providers that the new one lacks, or was not ours to replace."""
+    file, kept = look.file.resolve(), None
+    if not file.exists():
+        atomic.write_private(file, draft.data)
+        return None
+    if look.current.file is None or not file.samefile(look.current.file.path):
+        kept = _keep(file, file.with_name(f"{file.name}.unused")) if file.read_bytes() != draft.data else None
+    elif stages.has_old_providers(look.rules, look.socket) and look.situation.goal.enabling:
+        kept = None if stages.has_old_providers(draft.rules, look.socket) else _keep(file, kept_file(look.file))
+    if holds_keys(draft.rules) and not holds_keys(look.rules):
+        file.chmod(file.stat().st_mode & 0o700)
+    atomic.replace_file(file, draft.data, like=file)
+    return kept
+
+
+def new_manifest(settings: ApiserverSettings, change: FlagChanges) -> bytes | None:
+    """None where the operator must make the change."""
+    path = settings.files[0] if settings.maker == "kubeadm" else None
+    return manifest_edit.edited(path.read_bytes(), path, change) if path else None
+
+
+def differences(look: Look, settings: ApiserverSettings | None, step: Choice | None) -> Iterator[str]:
+    """What this step and the later ones would change. No key is shown, and none of a manifest's other lines."""
+    if settings and isinstance(step, Restart):
+        if (manifest := new_manifest(settings, step.change)) is None:
+            yield f"You would have to {instructions_for(settings, step.change)}"
+        else:
+            yield _diff(settings.source, settings.files[0].read_text(), manifest.decode().replace("\r\n", "\n"), 0)
+            if before := kubeadm.ClusterConfiguration.read(look.survey.kube):
+                after = before.with_flags(flags_to_keep(parse_manifest(manifest, Path()), look.request.daemon))
+                yield _diff(kubeadm.NAME, goyaml.dump(before.document), goyaml.dump(after.document), 0)
+    first = step.file if isinstance(step, ReplaceFile | Restart) else None
+    rules, stage = look.rules, look.situation.stage
+    for draft in look.situation.stage_files[look.situation.stage_files.index(first) if first else 0 :]:
+        if (reached := look.situation.goal.stage_of(draft.here.rules)) > stage:
+            yield _diff(
+                f"{look.file}, stage {reached}", stages.without_keys(rules), stages.without_keys(draft.rules), 99
+            )
+            rules, stage = draft.rules, reached
+
+
+def _keep(file: Path, place: Path) -> Path:
+    """A different file in that place is moved on, never overwritten: it may hold the only copy of a key."""
+    data = file.read_bytes()
+    if place.exists() and place.read_bytes() != data:
+        names = (place.with_name(f"{place.name}.{number}") for number in itertools.count(1))
+        place.rename(next(name for name in names if not name.exists()))
+    atomic.write_private(place, data)
+    return place
+
+
+def _diff(title: str, before: str, after: str, context: int) -> str:
+    lines = list(difflib.unified_diff(before.splitlines(), after.splitlines(), n=context, lineterm=""))[2:]
+    return "\n".join([f"=== {title}", *(line for line in lines if not line.startswith("@@"))]) if lines else ""

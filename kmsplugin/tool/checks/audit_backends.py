@@ -1,0 +1,96 @@
+"""Logs in to each backend once, and tries what the daemon will do with it."""
+
+import contextlib
+import secrets
+from collections.abc import Generator, Iterator
+from datetime import UTC, datetime, timedelta
+
+from msgspec.structs import replace
+
+from kmsplugin.daemon.backends import open_backend
+from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
+from kmsplugin.daemon.config.schema import BackendConfig, Config, RecoveryConfig
+from kmsplugin.daemon.core.backend import Backend, Kek, Listing
+from kmsplugin.daemon.core.backend_set import shared_id, unique_names
+from kmsplugin.daemon.core.monitor import CANNOT_DERIVE, PROBE_AAD
+from kmsplugin.daemon.core.policy import Policy
+from kmsplugin.daemon.errors import KmsError, NoWritingKey
+from kmsplugin.tool.finding import Finding
+from kmsplugin.tool.keys.opening import backend_name, open_admin
+from kmsplugin.tool.output import counted
+
+MAX_KEY_AGE = timedelta(days=90)
+
+
+def audit_backends(config: Config, pins: RejectedPins) -> Generator[Finding, None, str | None]:
+    """Returns the key id that a daemon with this config would write with."""
+    listings: list[Listing | None] = []
+    names = unique_names([backend_name(backend) for backend in config.backend])
+    for name, backend in zip(names, config.backend, strict=True):
+        findings: list[Finding] = []
+        listings.append(_examine(backend, config.policy, pins, findings, writes=not listings))
+        yield from (replace(finding, topic=f"{name} {finding.topic}") for finding in findings)
+    ids = [(name, [kek.id for kek in listing.keys]) for name, listing in zip(names, listings, strict=True) if listing]
+    if conflict := shared_id(ids):
+        yield Finding("failed", "config", conflict, "remove one of the two")
+    if listings[0] is None or listings[0].active is None:
+        return None
+    return config.policy.key_id(listings[0].active)
+
+
+def _examine(
+    config: BackendConfig, policy: Policy, pins: RejectedPins, findings: list[Finding], *, writes: bool
+) -> Listing | None:
+    fix, listing = "correct that setting; docs/configuration.md lists them all", None
+    try:
+        admin = None if isinstance(config, RecoveryConfig) else open_admin(config, pins, policy.recovery)
+        fix = admin.fix if admin else "point key_file at the file that `kmsplugin recovery-key` wrote"
+        with contextlib.closing(admin or open_backend(config, pins)) as backend:
+            try:
+                listing = backend.list_keys()
+                findings += _check_keys(backend, listing, fix, writes=writes, hierarchy=policy.hierarchy)
+            except KmsError as error:
+                findings.append(Finding("failed", "access", str(error), fix))
+            # What can be audited without the backend still is, and a failure is not reported twice.
+            with contextlib.suppress(KmsError) if listing is None else contextlib.nullcontext():
+                for finding in admin.audit(hierarchy=policy.hierarchy) if admin else ():
+                    findings.append(finding)
+    except KmsError as error:
+        findings.append(Finding("failed", "settings", str(error), fix))
+    return listing
+
+
+def _check_keys(backend: Backend, listing: Listing, fix: str, *, writes: bool, hierarchy: bool) -> Iterator[Finding]:
+    if listing.keys:
+        yield Finding("proven", "access", f"lists {counted(len(listing.keys), 'key')}")
+    for warning in listing.warnings:
+        yield Finding("warning", "keys", warning, "repair the key, or remove what is no longer needed")
+    kek = listing.writer
+    if not isinstance(kek, Kek):
+        if writes or not listing.keys or not isinstance(kek, NoWritingKey):
+            yield Finding("failed" if writes else "warning", "keys", str(kek), fix)
+        return
+    try:
+        plaintext = secrets.token_bytes(32)
+        if backend.unwrap(kek, backend.wrap(kek, plaintext, PROBE_AAD), PROBE_AAD) != plaintext:
+            raise KmsError("it returned different bytes from those that it wrapped")
+        yield Finding("proven", "round trip", f"{kek.id} wraps and unwraps")
+    except KmsError as error:
+        reader = "this is harmless if the backend is only allowed to decrypt; `kmsplugin verify` shows whether it can"
+        yield Finding("failed" if writes else "warning", "round trip", str(error), fix if writes else reader)
+    if not writes:
+        return
+    if hierarchy:
+        try:
+            if not kek.derivable:
+                raise KmsError(CANNOT_DERIVE)
+            backend.derive(kek)
+            yield Finding("proven", "hierarchy", "derives the intermediate key")
+        except KmsError as error:
+            yield Finding("failed", "hierarchy", str(error), f"set key_hierarchy = false, or fix the backend: {fix}")
+    if kek.created is None:
+        yield Finding("proven", "key age", "unknown, since the key was made with other tools")
+    elif (age := datetime.now(UTC) - kek.created) > MAX_KEY_AGE:
+        yield Finding("warning", "key age", f"{kek.id} is {age.days} days old", "run `kmsplugin rotate-keys`")
+    else:
+        yield Finding("proven", "key age", f"{counted(age.days, 'day')}")

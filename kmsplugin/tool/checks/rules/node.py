@@ -1,0 +1,71 @@
+"""Do this node's own daemon, EncryptionConfiguration and mounts work? `doctor` and `check` both ask."""
+
+import shlex
+from collections.abc import Iterator
+
+from kmsplugin.tool.checks.facts import DaemonKeys, ThisNode
+from kmsplugin.tool.encryption.edit import DEFAULT_NAME
+from kmsplugin.tool.etcd import values
+from kmsplugin.tool.etcd.resources import Resource
+from kmsplugin.tool.etcd.values import KMS_V2, Provider
+from kmsplugin.tool.finding import Finding
+
+_SEE_DOCTOR = "`kmsplugin doctor` tests the backend, and says how to fix it"
+
+
+def problems(here: ThisNode) -> Iterator[Finding]:
+    if here.rules is None and not here.refused:
+        yield Finding("unproven", "seen", here.problem, "name the apiserver's file with --encryption-config")
+    yield from of_file(here)
+    if here.rules is None or any(provider.ours for provider in here.rules.all_providers):
+        yield from of_writer(here.keys)
+    yield from of_readers(here.keys)
+    yield from of_mounts(here)
+    for name, problem in here.plugin_problems.items():
+        fix = "start that plugin, or correct the provider's endpoint"
+        yield Finding("failed", "seen", f"the plugin of {name} in {here.file} does not work: {problem}", fix)
+
+
+def of_file(here: ThisNode) -> Iterator[Finding]:
+    if here.refused:
+        yield Finding("failed", "seen", here.problem, "correct the file: an apiserver cannot start with it")
+
+
+def of_mounts(here: ThisNode) -> Iterator[Finding]:
+    return (Finding("failed", "seen", problem, fix) for problem, fix in here.mount_problems)
+
+
+def of_writer(keys: DaemonKeys) -> Iterator[Finding]:
+    if keys.problem:
+        yield Finding("failed", "seen", f"kmsplugin: {keys.problem}", _SEE_DOCTOR)
+
+
+def of_readers(keys: DaemonKeys) -> Iterator[Finding]:
+    return (Finding("unproven", "seen", f"kmsplugin: {problem}", _SEE_DOCTOR) for problem in keys.failing_readers)
+
+
+def not_encrypting(here: ThisNode, resource: Resource) -> Finding | None:
+    """Says so if this node's file has another provider than kmsplugin encrypt the resource."""
+    if here.rules is None or (writer := here.rules.writer(resource)).ours:
+        return None
+    message = f"{here.file or 'this node'} stores {resource} {described(writer)}"
+    return Finding("failed", "encrypted", message, how_to_encrypt(here, resource))
+
+
+def how_to_encrypt(here: ThisNode, resource: Resource) -> str:
+    words = [
+        "kmsplugin",
+        "encryption-config",
+        *(("--from", here.file) if here.file else ()),
+        "--resource",
+        str(resource),
+    ]
+    # A provider that has our usual name and another endpoint is ours, with a wrong endpoint.
+    providers = here.rules.all_providers if here.rules else []
+    if not any(each.ours for each in providers) and any(each.name == KMS_V2 + DEFAULT_NAME for each in providers):
+        words += ["--name", DEFAULT_NAME]
+    return f"unless a rollout is under way, roll out the file that `{shlex.join(words)}` prints; see docs/encryption.md"
+
+
+def described(provider: Provider) -> str:
+    return "in plaintext" if provider == values.IDENTITY else f"with {provider.name}, not kmsplugin"

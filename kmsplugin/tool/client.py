@@ -1,0 +1,141 @@
+"""How a command talks to the running daemon."""
+
+import re
+import socket
+from collections.abc import Callable
+from typing import Protocol, TypeVar
+
+import grpc
+import msgspec
+from google.protobuf.json_format import MessageToDict
+
+from kmsplugin import __version__
+from kmsplugin.daemon.address import SocketAddress
+from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.errors import BadCiphertext, KmsError, Unavailable, UnknownKey, quoted
+from kmsplugin.daemon.formats.envelope import WrappedDek
+from kmsplugin.daemon.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
+
+T = TypeVar("T")
+_TIMEOUT = 8.0
+_BACKEND_TIMEOUT = 30.0  # For calls that wait for every backend's answer. A TPM has 15 s for its own.
+_ANSWERS = {
+    grpc.StatusCode.NOT_FOUND: UnknownKey,
+    grpc.StatusCode.INVALID_ARGUMENT: BadCiphertext,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: BadCiphertext,
+    grpc.StatusCode.UNAVAILABLE: Unavailable,
+}
+
+
+class NoDaemon(KmsError):
+    """Nothing on the socket answers as kmsplugin does."""
+
+
+class NotConnected(NoDaemon):
+    """The socket is absent, dead or closed to this user, as opposed to open and silent."""
+
+
+class KeySource(Protocol):
+    """The running daemon, or a config's backends opened in its place."""
+
+    def refresh(self) -> Report:
+        """Reads every backend again, and says what came of it."""
+
+    def unwrap(self, wrapped: WrappedDek) -> bytes:
+        """Opens a DEK as a daemon that has just started would, with no help from memory."""
+
+
+class KmsPlugin:
+    """Any KMS v2 plugin, called as the apiserver calls it."""
+
+    def __init__(self, address: SocketAddress) -> None:
+        self.address = address
+        self._channel = grpc.insecure_channel(address.target)
+        self._kms = kms_pb2_grpc.KeyManagementServiceStub(self._channel)
+
+    def key_id(self) -> str:
+        status = self._ask(lambda: self._kms.Status(kms_pb2.StatusRequest(), timeout=_TIMEOUT))
+        if status.healthz != "ok":
+            raise Unavailable(f"it says {quoted(status.healthz)}")
+        return status.key_id
+
+    def decrypt(self, wrapped: WrappedDek) -> bytes:
+        request = kms_pb2.DecryptRequest(
+            ciphertext=wrapped.ciphertext,
+            uid="kmsplugin-command",
+            key_id=wrapped.key_id,
+            annotations=wrapped.annotations,
+        )
+        return self._ask(lambda: self._kms.Decrypt(request, timeout=_TIMEOUT)).plaintext
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        try:
+            return call()
+        except grpc.RpcError as error:
+            code, details = error.code(), error.details() or ""
+        self._require_listener()
+        if code in _ANSWERS:
+            raise _ANSWERS[code](details)
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            raise NoDaemon(f"the server on {self.address} is not kmsplugin")
+        raise NoDaemon(f"the daemon on {self.address} does not answer ({code.name})", "see its log")
+
+    def _require_listener(self) -> None:
+        """gRPC says UNAVAILABLE for every failure to connect, so ask the kernel for the cause."""
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.settimeout(1)
+            try:
+                probe.connect(self.address.raw)
+            except PermissionError:
+                raise NotConnected(f"no permission for {self.address}", "run as root or as the daemon's user") from None
+            except OSError as error:
+                raise NotConnected(
+                    f"no daemon on {self.address} ({error.strerror or 'timed out'})",
+                    "start it, or name its socket with --config or --socket",
+                ) from None
+
+
+class DaemonClient(KmsPlugin):
+    """This node's kmsplugin, which also has the admin service."""
+
+    def __init__(self, address: SocketAddress) -> None:
+        super().__init__(address)
+        self._admin = admin_pb2_grpc.AdminStub(self._channel)
+
+    def report(self) -> Report:
+        return _report(self._ask(lambda: self._admin.GetReport(admin_pb2.GetReportRequest(), timeout=_TIMEOUT)))
+
+    def refresh(self) -> Report:
+        request = admin_pb2.RefreshRequest()
+        return _report(self._ask(lambda: self._admin.Refresh(request, timeout=_BACKEND_TIMEOUT)))
+
+    def unwrap(self, wrapped: WrappedDek) -> bytes:
+        """Decrypt alone might answer from memory, so Prove goes first. Only Decrypt, which is logged, gives a DEK."""
+        request = admin_pb2.ProveRequest(
+            key_id=wrapped.key_id, ciphertext=wrapped.ciphertext, annotations=wrapped.annotations
+        )
+        self._ask(lambda: self._admin.Prove(request, timeout=_BACKEND_TIMEOUT))
+        return self.decrypt(wrapped)
+
+
+def ask_to_refresh(address: SocketAddress) -> Report | KmsError:
+    """The daemon's report after a refresh, or why there is none."""
+    try:
+        return DaemonClient(address).refresh()
+    except KmsError as error:
+        return error
+
+
+def version_mismatch(report: Report) -> str | None:
+    if report.version == __version__:
+        return None
+    return f"this command is version {__version__}, and the running daemon is {report.version}"
+
+
+def _report(message: admin_pb2.Report) -> Report:
+    fields = MessageToDict(message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True)
+    if message.version == "0.1.0":
+        # That release has no field for lost keys, and names them only in a warning.
+        named = (re.search(r" no longer has (.*?); ", warning) for warning in message.warnings)
+        fields["lost_key_ids"] = [key_id for found in named if found for key_id in found[1].split(", ")]
+    return msgspec.convert(fields, Report, strict=False)

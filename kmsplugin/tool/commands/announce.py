@@ -1,0 +1,27 @@
+"""Tells the daemon and the operator about a key that a command has added or activated."""
+
+from kmsplugin.daemon.config.schema import Config
+from kmsplugin.daemon.core.backend import Kek
+from kmsplugin.daemon.core.report import KeyReport, Report
+from kmsplugin.daemon.errors import KmsError
+from kmsplugin.daemon.formats import keyid
+from kmsplugin.tool.client import ask_to_refresh
+from kmsplugin.tool.keys.admin import KeyAdmin
+from kmsplugin.tool.output import print_json, say, tell
+
+
+def announce(config: Config, admin: KeyAdmin, kek: Kek, verb: str, as_json: bool) -> None:
+    key, report = KeyReport.of(kek, admin.list_keys().active), ask_to_refresh(config.address)
+    if as_json:
+        print_json({"key": key, "daemon_key_id": report.key_id if isinstance(report, Report) else None}, ok=True)
+        return
+    say(f"{verb} {kek.id}" + ("" if key.active else ", which only decrypts until it is activated"))
+    if isinstance(report, KmsError):
+        tell(f"No daemon answers on {config.address}. One that runs elsewhere will find the key at its next refresh.")
+    elif (parsed := keyid.parse(report.key_id)) and parsed.kek == kek.id:
+        tell(f"The daemon now encrypts with {report.key_id}.")
+    else:
+        causes = "".join(f"; {backend.name}: {backend.cause}" for backend in report.backends if backend.cause)
+        tell(f"The daemon encrypts with {report.key_id or 'no key'}{causes}.")
+    if admin.copied_by_hand and verb != "Activated":
+        tell("Back the keyring up now, and copy it to each node: kmsplugin key export | ssh NODE kmsplugin key import")

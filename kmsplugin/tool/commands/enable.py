@@ -1,0 +1,66 @@
+"""`kmsplugin enable`."""
+
+import contextlib
+
+from kmsplugin.daemon.config.load import DEFAULT_PATH, ConfigSource
+from kmsplugin.daemon.errors import KmsError
+from kmsplugin.tool.actions.providers.change import change_providers
+from kmsplugin.tool.actions.providers.situation import Request
+from kmsplugin.tool.checks.survey import ClusterFlags
+from kmsplugin.tool.client import DaemonClient, KeySource, NotConnected, ask_to_refresh
+from kmsplugin.tool.commands.options import command, resources_option
+from kmsplugin.tool.commands.rollout_options import report_outcome, rollout_options
+from kmsplugin.tool.etcd.resources import Resource
+from kmsplugin.tool.keys.opening import opened_keys
+from kmsplugin.tool.node import systemd
+from kmsplugin.tool.output import tell
+
+
+@command("kmsplugin enable --resource configmaps")
+@resources_option
+@rollout_options
+def enable(
+    source: ConfigSource,
+    where: ClusterFlags,
+    resources: tuple[Resource, ...],
+    dry_run: bool,
+    wait: float | None,
+    as_json: bool,
+) -> int:
+    """Turn on encryption with kmsplugin, and rewrite what is already stored.
+
+    Run it on every control-plane node, at the same time or one after another. Each run goes as far as is safe, and it
+    can always be run again. It covers Secrets, every resource that is encrypted today, and each --resource.
+
+    Exits with 0 when the whole cluster is done, and with 3 when something else must happen first.
+    """
+    with contextlib.ExitStack() as stack:
+        key_source = _started_daemon(source, stack, dry_run=dry_run)
+        outcome = change_providers(Request(True, source.address(), resources), where, key_source, wait, dry_run=dry_run)
+    done = "every apiserver encrypts with kmsplugin alone, and every encrypted object is under its active key."
+    return report_outcome(outcome, done, as_json)
+
+
+def _started_daemon(source: ConfigSource, stack: contextlib.ExitStack, *, dry_run: bool) -> KeySource:
+    """Enables and starts the daemon's systemd unit, if that is what serves this socket."""
+    daemon = DaemonClient(source.address())
+    if source != ConfigSource() or source.path not in (None, DEFAULT_PATH) or not systemd.installed():
+        return daemon
+    if not isinstance(ask_to_refresh(daemon.address), NotConnected):
+        if systemd.active() and not systemd.enabled() and not dry_run:
+            systemd.enable()
+        return daemon
+    keys = stack.enter_context(opened_keys(source.load()))
+    if (report := keys.refresh()).state != "ok":
+        causes = "; ".join(backend.cause for backend in report.backends if backend.cause)
+        raise KmsError(
+            f"the daemon would not work: {causes}. On a cluster's first node, run `kmsplugin key init`. "
+            "On any other node, run `ssh NODE kmsplugin key export | kmsplugin key import`"
+        )
+    if dry_run:
+        tell("Would enable and start kmsplugin.service.")
+        return keys
+    stack.close()
+    tell("Enabling and starting kmsplugin.service.")
+    systemd.enable()
+    return DaemonClient(daemon.address)

@@ -1,0 +1,30 @@
+"""`kmsplugin key export`."""
+
+import os
+import stat
+import sys
+from pathlib import Path
+
+import click
+
+from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.options import with_config
+from kmsplugin.tool.commands.options import backend_option, command, recovery_keys_option
+from kmsplugin.tool.keys.opening import keyring_admin
+
+
+@command("kmsplugin key export | ssh cp-2 kmsplugin key import")
+@recovery_keys_option("Open a sealed keyring with this recovery key instead of the TPM.")
+@backend_option
+@with_config
+def key_export(source: ConfigSource, recovery_keys: tuple[Path, ...], number: int) -> None:
+    """Print the local keyring, to copy it to another node.
+
+    The keys are printed unencrypted, so the output must go to a pipe or a file.
+    """
+    if sys.stdout.isatty():
+        raise click.UsageError("The keys would stay in this terminal's history; send them to a pipe or a file.")
+    data = keyring_admin(source.load(), number, recovery_keys).export()
+    if stat.S_ISREG((info := os.fstat(1)).st_mode) and info.st_uid == os.geteuid():
+        os.fchmod(1, 0o600)
+    click.echo(data, nl=False)

@@ -1,0 +1,56 @@
+"""`kmsplugin key list`."""
+
+import contextlib
+from pathlib import Path
+
+from kmsplugin.daemon.backends import open_backend
+from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.core.backend_set import unique_names
+from kmsplugin.daemon.core.report import BackendReport, KeyReport
+from kmsplugin.daemon.errors import KmsError, NoWritingKey
+from kmsplugin.daemon.options import with_config
+from kmsplugin.tool.commands.options import command, json_option, token_option
+from kmsplugin.tool.keys.opening import rejected_pins, with_token
+from kmsplugin.tool.output import format_time, print_json, print_table, tell
+
+
+@command("kmsplugin key list --json")
+@token_option
+@json_option
+@with_config
+def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> int:
+    """List the keys of every backend.
+
+    It asks the backends themselves, so the daemon need not be running. Exits with 1 if a backend fails.
+    """
+    config = source.load()
+    pins = rejected_pins(config)
+    backends = [open_backend(with_token(backend, token_file), pins) for backend in config.backend]
+    reports: list[BackendReport] = []
+    for name, backend in zip(unique_names([backend.name for backend in backends]), backends, strict=True):
+        try:
+            with contextlib.closing(backend):
+                listing = backend.list_keys()
+            keys = tuple(KeyReport.of(kek, listing.active) for kek in listing.keys)
+            only_decrypts = keys and isinstance(listing.writer, NoWritingKey)
+            cause = "" if listing.active or only_decrypts else str(listing.writer)
+        except KmsError as error:
+            keys, cause = (), str(error)
+        reports.append(BackendReport(name, not reports, "failed" if cause else "ok", cause, keys=keys))
+    problems = [f"{report.name}: {report.cause}" for report in reports if report.cause]
+    if as_json:
+        print_json({"backends": reports}, ok=not problems)
+    elif rows := [
+        (key.id, key.version, format_time(key.created), _role(each, key)) for each in reports for key in each.keys
+    ]:
+        print_table(("KEY ID", "VERSION", "CREATED", "ROLE"), rows)
+    for problem in problems:
+        tell(f"kmsplugin: {problem}")
+    return 1 if problems else 0
+
+
+def _role(backend: BackendReport, key: KeyReport) -> str:
+    if backend.writes and key.active:
+        return "active"
+    staged = backend.writes and any(other.active and other.version < key.version for other in backend.keys)
+    return "staged" if staged else "decrypt-only"

@@ -1,0 +1,89 @@
+"""The flags and the output that `reencrypt` and `rotate-keys` share."""
+
+import functools
+from typing import Any
+
+import click
+
+from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.options import Command, with_config
+from kmsplugin.tool.actions.reencrypt import Job, Options, Result
+from kmsplugin.tool.checks.rules.encryption import ChosenResources
+from kmsplugin.tool.checks.survey import ClusterFlags, Survey
+from kmsplugin.tool.client import DaemonClient
+from kmsplugin.tool.commands.cluster_options import with_cluster, with_resources
+from kmsplugin.tool.commands.options import json_option, wait_option
+from kmsplugin.tool.commands.reports import print_verification
+from kmsplugin.tool.finding import print_findings, tally
+from kmsplugin.tool.output import counted, print_json, print_table, say
+
+
+def with_job(function: Command) -> Command:
+    """Connects to the cluster, passes the command a `job`, and prints the result that it returns."""
+
+    @with_resources
+    @click.option("--dry-run", is_flag=True, help="Run the checks and count the objects, but change nothing.")
+    @wait_option("3m")
+    @click.option(
+        "--qps",
+        type=click.FloatRange(0),
+        default=0,
+        metavar="N",
+        help="Send at most N requests a second. 0 means no limit.",
+    )
+    @click.option(
+        "--parallel", type=click.IntRange(1, 256), default=16, metavar="N", help="Rewrite N objects at a time."
+    )
+    @json_option
+    @with_cluster(rewrites=True)
+    @with_config
+    @functools.wraps(function)
+    def wrapper(
+        source: ConfigSource,
+        where: ClusterFlags,
+        chosen: ChosenResources,
+        wait: float,
+        dry_run: bool,
+        as_json: bool,
+        **given: Any,
+    ) -> int:
+        address = source.address()
+        result: Result = function(
+            source, Job(Options(chosen, wait, dry_run), Survey(where, address), DaemonClient(address)), **given
+        )
+        if as_json:
+            print_json(result, ok=result.ok)
+        else:
+            _print(result)
+        return 0 if result.ok else 1
+
+    return wrapper
+
+
+def _print(result: Result) -> None:
+    rows = [row for row in result.resources if row.objects or row.failed] or result.resources
+    fields = ("pending", "unchanged") if result.dry_run else ("rewritten", "unchanged", "vanished", "failed")
+    header = ["RESOURCE", "OBJECTS", *("TO REWRITE" if field == "pending" else field.upper() for field in fields)]
+    print_table(header, [[row.resource, row.objects, *(getattr(row, field) for field in fields)] for row in rows])
+    for failure in result.failures:
+        say(f"{failure.resource} {failure.name}: {failure.problem}")
+    if (failed := sum(row.failed for row in rows)) > len(result.failures):
+        say(f"and {failed - len(result.failures)} more")
+    if result.dry_run:
+        say("Dry run: nothing was changed.")
+    elif result.verification:
+        say("")
+        print_verification(result.verification)
+    elif result.failures:
+        say(
+            f"FAILED: {counted(failed, 'object')} could not be rewritten. Fix the causes above, "
+            "then run `kmsplugin reencrypt` again."
+        )
+    elif result.findings and result.ok:
+        say("\n".join(finding.message for finding in result.findings))
+        say("Done: the objects are stored as that file says, which is NOT under kmsplugin's key.")
+    elif result.findings:
+        print_findings(result.findings)
+        say(f"FAILED: {tally(result.findings)}, so not every object is under the active key.")
+    else:
+        say("The apiserver was asked to rewrite every object. etcd was not read, so run `kmsplugin check` for proof.")

@@ -1,0 +1,43 @@
+"""`kmsplugin rotate-keys`."""
+
+from pathlib import Path
+
+import click
+
+from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.errors import ConfigError
+from kmsplugin.tool.actions import rotate
+from kmsplugin.tool.actions.reencrypt import Job, Result
+from kmsplugin.tool.commands.options import DURATION, command, token_option
+from kmsplugin.tool.commands.rewrite_options import with_job
+from kmsplugin.tool.keys.opening import opened_admin
+from kmsplugin.tool.output import tell
+
+
+@command("kmsplugin rotate-keys --all")
+@click.option(
+    "--if-older-than",
+    "age",
+    type=DURATION,
+    help="Rotate only if the active key is older than this, such as 90d. Otherwise, "
+    "only finish an unfinished rewrite. This is safe to run on every node at once.",
+)
+@token_option
+@with_job
+def rotate_keys(source: ConfigSource, job: Job, token_file: Path | None, age: float | None) -> Result:
+    """Create a new key, and re-encrypt stored objects with it.
+
+    It adds a key version, waits until every apiserver uses it, rewrites the objects, and verifies them in etcd. The
+    old key stays available for decryption until you retire it.
+    """
+    config = source.load()
+    if getattr(config.backend[0], "active_version", None):
+        raise ConfigError(
+            "active_version in the config pins the key; run `kmsplugin key rotate`, "
+            "raise active_version on every node, and then run `kmsplugin reencrypt`"
+        )
+    with opened_admin(config, token_file) as admin:
+        result = rotate.rotate_keys(job, admin) if age is None else rotate.rotate_if_older(job, admin, age)
+    if not result.ok and result.rotated:
+        tell(f"The key was added, but not every object is under it. Once the causes are fixed, {rotate.FINISH}")
+    return result

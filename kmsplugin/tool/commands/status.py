@@ -1,0 +1,51 @@
+"""`kmsplugin status`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import click
+
+from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.options import with_config
+from kmsplugin.tool.client import DaemonClient, version_mismatch
+from kmsplugin.tool.commands.options import command, json_option
+from kmsplugin.tool.output import counted, format_duration, format_time, print_json, say
+
+
+@command("kmsplugin status --json")
+@click.option("--live", is_flag=True, help="Exit with 0 whenever the daemon answers. This is for a liveness probe.")
+@json_option
+@with_config
+def status(source: ConfigSource, live: bool, as_json: bool) -> int:
+    """Show the daemon's state, its active key and its backends.
+
+    The state is ok, degraded or failed. Exits with 1 if the daemon has failed or does not answer.
+    """
+    report = DaemonClient(source.address()).report()
+    if mismatch := version_mismatch(report):
+        report = replace(report, warnings=(*report.warnings, mismatch))
+    ok = live or report.state != "failed"
+    if as_json:
+        print_json(report, ok=ok)
+    else:
+        for label, text in _lines(report):
+            say(f"{label:<9}{text}")
+    return 0 if ok else 1
+
+
+def _lines(report: Report) -> Iterator[tuple[str, str]]:
+    yield "state", report.state
+    yield "key id", report.key_id or "none"
+    for backend in report.backends:
+        role = "encrypts new data" if backend.writes else "only decrypts"
+        yield "backend", f"{backend.name} is {backend.state}, has {counted(len(backend.keys), 'key')}, and {role}"
+        if backend.cause:
+            yield "  cause", backend.cause
+        if backend.grace_left_seconds:
+            yield "  grace", f"its cached DEKs are served for another {format_duration(backend.grace_left_seconds)}"
+        if backend.credential_expires:
+            yield "  token", f"expires at {format_time(backend.credential_expires)} unless it is renewed"
+    cache = report.cache
+    yield "cache", f"{cache.entries} of {cache.size} DEKs, {cache.hits} hits, {cache.misses} misses"
+    yield from (("warning", warning) for warning in report.warnings)

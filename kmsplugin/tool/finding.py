@@ -1,0 +1,59 @@
+"""The result of one check."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import msgspec
+
+from kmsplugin.tool.output import counted, say
+
+_DOCTOR_LEVELS = {"proven": "ok", "failed": "failure", "unproven": "warning", "warning": "warning"}
+
+
+class Finding(msgspec.Struct, frozen=True, rename={"topic": "question", "message": "evidence", "fix": "cure"}):
+    """What was found, and what to do about it. It is written to JSON under the names that `check --json` uses.
+
+    "unproven" means that something could not be seen, which never counts as good. "warning" is a risk that only
+    `doctor` looks for.
+    """
+
+    status: Literal["proven", "failed", "unproven", "warning"]
+    topic: str
+    message: str
+    fix: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.message}; {self.fix}" if self.fix else self.message
+
+    def for_doctor(self) -> dict[str, str]:
+        """The same under the names that `doctor --json` uses."""
+        return {"level": _DOCTOR_LEVELS[self.status], "check": self.topic, "message": self.message, "mend": self.fix}
+
+
+def all_proven(findings: Iterable[Finding]) -> bool:
+    return all(finding.status == "proven" for finding in findings)
+
+
+def failures(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.status == "failed"]
+
+
+def merged(*findings: Iterable[Finding]) -> list[Finding]:
+    """All of them in order, each once."""
+    return list(dict.fromkeys(itertools.chain(*findings)))
+
+
+def print_findings(findings: Iterable[Finding]) -> None:
+    for finding in findings:
+        say(f"{finding.status:<10}{finding.message}")
+        if finding.fix:
+            say(f"{'':<10}fix: {finding.fix}")
+
+
+def tally(findings: Sequence[Finding]) -> str:
+    """Such as "2 checks failed, and 1 could not be proven"."""
+    failed, unproven = len(failures(findings)), sum(finding.status == "unproven" for finding in findings)
+    if not failed:
+        return f"{counted(unproven, 'check')} could not be proven"
+    return f"{counted(failed, 'check')} failed" + (f", and {unproven} could not be proven" if unproven else "")

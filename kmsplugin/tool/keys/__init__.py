@@ -1,0 +1,1 @@
+"""Making, listing, copying, sealing, splitting and retiring keys."""

@@ -1,0 +1,243 @@
+"""Changes a keyring. Each change reads and replaces the file under its folder's lock, and keeps its form."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kmsplugin.daemon import atomic, files
+from kmsplugin.daemon.backends.local import sealed
+from kmsplugin.daemon.backends.local.backend import LocalBackend
+from kmsplugin.daemon.backends.local.keyring import Entry, Keyring
+from kmsplugin.daemon.backends.local.sealed import Opened
+from kmsplugin.daemon.config.schema import LocalConfig
+from kmsplugin.daemon.core.backend import Kek
+from kmsplugin.daemon.errors import ConfigError, KmsError
+from kmsplugin.daemon.formats.recovery import PrivateKey, PublicKey
+from kmsplugin.tool.finding import Finding
+from kmsplugin.tool.keys.admin import find_id, find_version
+
+_TO_OTHERS = "`kmsplugin key export | ssh NODE kmsplugin key import`"
+
+
+@dataclass(frozen=True)
+class MergeResult:
+    ring: Keyring
+    added: tuple[Entry, ...]
+    retired: tuple[Entry, ...]  # Offered, and left out.
+
+
+class LocalAdmin(LocalBackend):
+    """A keyring and its archive, for an operator's commands."""
+
+    fix = "restore the keyring, or let the daemon's user read it; on a new cluster, run `kmsplugin key init`"
+    copied_by_hand = True
+
+    def __init__(
+        self, config: LocalConfig, recovery: PublicKey | None = None, recovery_keys: Sequence[PrivateKey] = ()
+    ) -> None:
+        """A sealed file is written for `recovery`. `recovery_keys` open one that this TPM did not seal."""
+        super().__init__(config.keyring, config.tpm, recovery_keys)
+        self._recovery = recovery
+
+    def init(self, *, seal: bool = False) -> Kek:
+        if os.path.lexists(self._path):
+            raise self._exists(seal)
+        entry = Entry.generate(1)
+        ring = Keyring((entry,), 1)
+        try:
+            atomic.create_with_folder(self._path, self._encode(ring, Opened(ring, seal)))
+        except FileExistsError:
+            raise self._exists(seal) from None
+        except OSError as error:
+            raise KmsError(f"cannot create keyring {self._path}: {error.strerror}") from None
+        return entry.kek
+
+    def rotate(self, *, stage: bool) -> Kek:
+        with self._locked() as path:
+            ring = self._read().ring
+            entry = Entry.generate(max(entry.version for entry in ring.entries) + 1)
+            self._replace(path, Keyring((*ring.entries, entry), ring.active if stage else entry.version))
+        return entry.kek
+
+    def activate(self, version: int | None) -> Kek:
+        with self._locked() as path:
+            ring = self._read().ring
+            kek = find_version(ring.keks, version or max(kek.version for kek in ring.keks))
+            if version is None and kek.version == ring.active:
+                raise KmsError(
+                    f"nothing is staged in {self._path}: its newest key, {kek.id}, is already active. If a key was "
+                    f"staged on another node, bring it here first, by running this there: {_TO_OTHERS}"
+                )
+            if kek.version != ring.active:
+                self._replace(path, Keyring(ring.entries, kek.version))
+        return kek
+
+    def retired_with(self, kek: Kek) -> tuple[Kek, ...]:
+        return (kek,)
+
+    def named_by(self, key_id: str, transit_version: int | None, keks: tuple[Kek, ...]) -> Kek | None:
+        return find_id(keks, key_id)
+
+    def retire(self, kek: Kek) -> str:
+        with self._locked() as path:
+            current, entry = self._read(), self._entry(kek)
+            if current.ring.active is None or entry.version >= current.ring.active:
+                raise KmsError(f"{kek.id} is not older than the keyring's active key")
+            archive, old = _archive_of(path), self._read_archive(path)
+            kept = old.ring.entries if old else ()
+            if any(other.version == entry.version and other.kek.id != kek.id for other in kept):
+                raise KmsError(f"{archive} holds another keyring's version {entry.version}; rename that file")
+            form = old if old and old.sealed and not current.sealed else current
+            # The archive is written first: a kill between the two writes leaves the key in both files.
+            atomic.replace_file(archive, self._encode(Keyring((*_without(kept, kek), entry), None), form), like=path)
+            self._replace(path, Keyring(_without(current.ring.entries, kek), current.ring.active))
+        return (
+            f"Moved {kek.id} to {archive}. Back both files up, and retire it on the other nodes too. "
+            "To decrypt with it again, add the archive as a local backend."
+        )
+
+    def seal(self, confirm: Callable[[], None]) -> list[Path]:
+        """Seals the keyring and its archive, or seals them anew. Puts both back if `confirm` then raises."""
+        with self._locked() as path:
+            found = {_archive_of(path): self._read_archive(path), path: self._read()}
+            drafts = {
+                file: self._encode(opened.ring, Opened(opened.ring, True, opened.recovery))
+                for file, opened in found.items()
+                if opened
+            }
+            before = {file: file.read_bytes() for file in drafts}
+            try:
+                for file, data in drafts.items():
+                    atomic.replace_file(file, data, like=file)
+                confirm()
+            except KmsError:
+                for file, data in before.items():
+                    atomic.replace_file(file, data, like=file)
+                raise
+        return list(reversed(drafts))
+
+    def export(self) -> bytes:
+        return LocalBackend(self._path, self._tpm.name, self._recovery_keys)._read().ring.encode()
+
+    def import_keys(self, text: str, source: Path, *, seal: bool, with_retired: bool) -> tuple[MergeResult, bool]:
+        """Merges another keyring's keys into this one. Also returns whether the result is sealed."""
+        offered = self._open(text, source).ring
+        with self._locked(make_folder=True) as path:
+            current, archive = self._read() if os.path.lexists(self._path) else None, self._read_archive(path)
+            if seal and current and not current.sealed:
+                raise KmsError(f"--tpm is for a new keyring, and {self._path} is plain; run `kmsplugin key seal` first")
+            archived = archive.ring.entries if archive else ()
+            merged = merge(current.ring if current else None, archived, offered, with_retired=with_retired)
+            # With a recovery key at hand, the files here may be a dead TPM's.
+            if self._recovery_keys and archive and archive.sealed:
+                atomic.replace_file(file := _archive_of(path), self._encode(archive.ring, archive), like=file)
+            if current is None:
+                atomic.create_file(path, self._encode(merged.ring, Opened(merged.ring, seal)), for_folder_owner=True)
+            elif merged.added or (self._recovery_keys and current.sealed):
+                self._replace(path, merged.ring)
+        return merged, current.sealed if current else seal
+
+    def audit(self, *, hierarchy: bool) -> Iterator[Finding]:
+        current, path = self._read(), Path(os.path.realpath(self._path))
+        for kek in current.ring.keks:
+            if current.ring.active and kek.version > current.ring.active:
+                fix = (
+                    f"copy it to every node with {_TO_OTHERS}. Once `kmsplugin check` passes, "
+                    "run `kmsplugin key activate` on each"
+                )
+                yield Finding("warning", "staged key", f"{kek.id} is staged, and does not encrypt yet", fix)
+        yield from self._audit_form(path, current)
+        try:
+            archive = self._read_archive(path)
+        except KmsError as error:
+            yield Finding("warning", "archive", str(error), "restore it, since old backups may need it")
+        else:
+            yield from self._audit_form(_archive_of(path), archive) if archive else ()
+
+    def _audit_form(self, path: Path, opened: Opened) -> Iterator[Finding]:
+        again = "run `kmsplugin key seal`, and back the file up again"
+        if not opened.sealed:
+            if self._tpm.present():
+                fix = "set recovery_public_key, and run `kmsplugin key seal`; see docs/tpm.md"
+                yield Finding("warning", "sealing", f"{path} is not sealed, and this machine has a TPM", fix)
+        elif opened.recovery is None:
+            yield Finding("failed", "sealing", f"no recovery key opens {path}, which was altered", again)
+        elif self._recovery not in (None, opened.recovery):
+            stale = f"{path} opens with the recovery key {opened.recovery.fingerprint}, which is not the config's"
+            yield Finding("warning", "sealing", stale, again)
+        else:
+            yield Finding(
+                "proven", "sealing", f"{path} opens with this TPM, or recovery key {opened.recovery.fingerprint}"
+            )
+
+    def _open(self, text: str, path: Path) -> Opened:
+        return sealed.open_keyring(text, path, self._tpm, self._recovery_keys)
+
+    def _read_archive(self, path: Path) -> Opened | None:
+        archive = _archive_of(path)
+        return self._open(files.read_text(archive, "archive"), archive) if archive.exists() else None
+
+    def _exists(self, seal: bool) -> KmsError:
+        fix = "`kmsplugin key seal` seals it" if seal else "`kmsplugin key rotate` adds a key"
+        return KmsError(f"keyring {self._path} already exists", fix)
+
+    def _replace(self, path: Path, ring: Keyring) -> None:
+        atomic.replace_file(path, self._encode(ring, self._read()), like=path)
+
+    def _encode(self, ring: Keyring, form: Opened) -> bytes:
+        """The bytes of `ring` in the form of another file. Sealed ones have been opened again by the TPM."""
+        if not form.sealed:
+            return ring.encode()
+        if (recovery := self._recovery or form.recovery) is None:
+            raise ConfigError(
+                "sealing needs recovery_public_key in the config, since a TPM dies with its mainboard; "
+                "make one off the cluster with `kmsplugin recovery-key FILE`"
+            )
+        data = sealed.seal(ring, self._tpm, recovery)
+        if sealed.open_keyring(data.decode(), self._path, self._tpm).ring.encode() != ring.encode():
+            raise self._tpm.failure("returned different keys from those that it sealed; nothing was changed")
+        return data
+
+    @contextlib.contextmanager
+    def _locked(self, *, make_folder: bool = False) -> Iterator[Path]:
+        path = Path(os.path.realpath(self._path))  # Replace a link's target, not the link.
+        try:
+            if make_folder:
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with atomic.locked_folder(path.parent):
+                yield path
+        except OSError as error:
+            raise KmsError(f"cannot change keyring {self._path}: {error.strerror}") from None
+
+
+def _archive_of(path: Path) -> Path:
+    return path.with_name(f"{path.stem}.archive{path.suffix}")
+
+
+def _without(entries: tuple[Entry, ...], kek: Kek) -> tuple[Entry, ...]:
+    return tuple(entry for entry in entries if entry.kek.id != kek.id)
+
+
+def merge(ours: Keyring | None, archived: tuple[Entry, ...], offered: Keyring, *, with_retired: bool) -> MergeResult:
+    """What an import makes of two keyrings. It never drops a key, nor changes which one is active."""
+    held = ours.entries if ours else ()
+    known = {entry.version: entry.kek.id for entry in (*archived, *held)}
+    for entry in offered.entries:
+        if known.get(entry.version, entry.kek.id) != entry.kek.id:
+            raise KmsError(
+                f"version {entry.version} is {known[entry.version]} here, and {entry.kek.id} in the import; nothing "
+                "was changed. Each node made a key of its own. Keep both: save the other keyring as a second local "
+                "backend, and see docs/migration.md"
+            )
+    lacking = [entry for entry in offered.entries if not ours or entry.kek.id not in ours.by_id]
+    # A key that is older than the writer, and not here, has been retired even if the archive has left the node.
+    writer = ours.active or 0 if ours else 0
+    retired = tuple(
+        entry for entry in lacking if not with_retired and (entry.version in known or entry.version < writer)
+    )
+    added = tuple(entry for entry in lacking if entry not in retired)
+    if ours is None and (not added or any(entry.version == offered.active for entry in retired)):
+        raise KmsError("the import is older than this node's archive, which has retired its keys; import a newer one")
+    return MergeResult(Keyring((*held, *added), ours.active if ours else offered.active), added, retired)

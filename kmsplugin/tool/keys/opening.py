@@ -1,0 +1,127 @@
+"""Opens a config's backends inside a command, to change their keys or to learn what the config can decrypt."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from kmsplugin.daemon.backends import open_backend
+from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
+from kmsplugin.daemon.config.schema import (
+    BackendConfig,
+    Config,
+    LocalConfig,
+    Pkcs11Config,
+    RecoveryConfig,
+    TokenAuth,
+    VaultConfig,
+)
+from kmsplugin.daemon.core.active_backends import ActiveBackends
+from kmsplugin.daemon.core.calls import Deadline
+from kmsplugin.daemon.core.policy import Hooks
+from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.core.service import KeyService
+from kmsplugin.daemon.errors import ConfigError
+from kmsplugin.daemon.formats import keyid
+from kmsplugin.daemon.formats.envelope import WrappedDek
+from kmsplugin.daemon.formats.recovery import PrivateKey, PublicKey
+from kmsplugin.tool.client import ask_to_refresh
+from kmsplugin.tool.keys.admin import KeyAdmin
+from kmsplugin.tool.keys.local import LocalAdmin
+from kmsplugin.tool.keys.recovery import read_keys
+from kmsplugin.tool.output import counted
+
+_TIMEOUT = 10.0
+
+
+def backend_name(config: BackendConfig) -> str:
+    """What the backend will call itself, known even if its settings are too wrong to open it."""
+    kind = str(config.__struct_config__.tag)
+    return keyid.backend_name(kind, config.key) if isinstance(config, VaultConfig | Pkcs11Config) else kind
+
+
+def with_token(config: BackendConfig, token_file: Path | None) -> BackendConfig:
+    """The same backend with an operator's Vault token as its login. Other backends come back unchanged."""
+    return replace(config, auth=TokenAuth(token_file)) if token_file and isinstance(config, VaultConfig) else config
+
+
+def rejected_pins(config: Config) -> RejectedPins:
+    """The PINs that the running daemon has seen rejected, which a command must not try again."""
+    report = ask_to_refresh(config.address) if any(isinstance(each, Pkcs11Config) for each in config.backend) else None
+    return RejectedPins(report.rejected_pin_files if isinstance(report, Report) else ())
+
+
+def open_admin(
+    config: LocalConfig | VaultConfig | Pkcs11Config, pins: RejectedPins, recovery: PublicKey | None = None
+) -> KeyAdmin:
+    match config:
+        case LocalConfig():
+            return LocalAdmin(config, recovery)
+        case VaultConfig():
+            from kmsplugin.tool.keys.vault import VaultAdmin
+
+            return VaultAdmin(config)
+        case Pkcs11Config():
+            from kmsplugin.tool.keys.pkcs11 import Pkcs11Admin
+
+            return Pkcs11Admin(config, pins)
+
+
+def opened_admin(config: Config, token_file: Path | None, number: int = 1) -> contextlib.closing[KeyAdmin]:
+    """Opens one backend with the login that may change its keys: `token_file`, or else its `operator_auth`."""
+    backend = _backend_at(config, number)
+    if isinstance(backend, RecoveryConfig):
+        raise ConfigError(
+            "a recovery backend has no versions. `kmsplugin recovery-key` creates its key, "
+            "and `kmsplugin check --next-config` says when it can be removed"
+        )
+    if isinstance(backend, VaultConfig):
+        backend = replace(backend, auth=TokenAuth(token_file) if token_file else backend.operator_auth or backend.auth)
+    elif token_file is not None:
+        raise ConfigError(f"--token-file is for a Vault backend, and this one is {backend_name(backend)}")
+    return contextlib.closing(open_admin(backend, rejected_pins(config), config.recovery))
+
+
+def keyring_admin(config: Config, number: int, recovery_key_files: Sequence[Path] = ()) -> LocalAdmin:
+    """Opens one backend for a command that only a local keyring supports."""
+    backend = _backend_at(config, number)
+    if not isinstance(backend, LocalConfig):
+        raise ConfigError(f"this command is for a local keyring, and the backend is {backend_name(backend)}")
+    return LocalAdmin(backend, config.recovery, read_keys(recovery_key_files))
+
+
+class InProcessKeys:
+    """The daemon's key service, run inside this command and as its user. It answers as a new daemon would."""
+
+    def __init__(self, runner: asyncio.Runner, active: ActiveBackends) -> None:
+        self._runner, self._active, self._service = runner, active, KeyService(active)
+
+    def refresh(self) -> Report:
+        self._runner.run(self._active.serving.refresh())
+        return self._service.report()
+
+    def unwrap(self, wrapped: WrappedDek) -> bytes:
+        return self._runner.run(self._service.prove(wrapped, Deadline.after(_TIMEOUT)))
+
+
+@contextlib.contextmanager
+def opened_keys(config: Config, recovery_keys: Sequence[PrivateKey] = ()) -> Iterator[InProcessKeys]:
+    logging.getLogger("kmsplugin").addHandler(logging.NullHandler())  # The report says all that the log would.
+    pins = rejected_pins(config)
+    with contextlib.ExitStack() as stack:
+        backends = [
+            stack.enter_context(contextlib.closing(open_backend(each, pins, recovery_keys))) for each in config.backend
+        ]
+        runner = stack.enter_context(asyncio.Runner())
+        active = ActiveBackends(backends, config.policy, Hooks())
+        runner.run(active.start())
+        yield InProcessKeys(runner, active)
+
+
+def _backend_at(config: Config, number: int) -> BackendConfig:
+    if number > len(config.backend):
+        raise ConfigError(f"--backend {number}: the config has only {counted(len(config.backend), 'backend')}")
+    return config.backend[number - 1]

@@ -1,0 +1,249 @@
+"""Calls to the Kubernetes API with the operator's kubeconfig."""
+
+import copy
+import json
+import ssl
+import threading
+import time
+import warnings
+from collections import deque
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from typing import Any
+from urllib.parse import unquote, urlencode, urlsplit
+
+import urllib3
+
+from kmsplugin import __version__
+from kmsplugin.daemon import tls
+from kmsplugin.daemon.errors import ConfigError, KmsError
+from kmsplugin.daemon.tls import Pem
+from kmsplugin.tool.kube import kubeconfig
+from kmsplugin.tool.kube.credentials import Credential, Credentials, authority_of
+from kmsplugin.tool.kube.kubeconfig import KubeAccess
+from kmsplugin.tool.kube.proxies import proxy_for
+
+_TIMEOUT = urllib3.Timeout(connect=5, read=70)
+_PAUSES = (0.2, 1.0, 3.0)
+_TOO_MANY_TRIES = 30
+_CUT_CONNECTION = ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError
+
+
+class Unreachable(KmsError):
+    """No answer came from an apiserver."""
+
+
+class Untrusted(Unreachable):
+    """An apiserver's certificate does not match the kubeconfig's CA, or the name that we asked for."""
+
+
+class ApiError(KmsError):
+    def __init__(self, response: urllib3.BaseHTTPResponse) -> None:
+        try:
+            body = json.loads(response.data)
+        except ValueError:
+            body = None
+        self.status = response.status
+        self.text = response.data.decode(errors="replace")
+        self.body: dict[str, Any] = body if isinstance(body, dict) else {}
+        text = " ".join(str(self.body.get("message") or response.reason).split())[:400]
+        super().__init__(f"{text} (HTTP {self.status})")
+
+
+class _Pace:
+    """Spaces requests out over all threads, and holds them all back when the server asks."""
+
+    def __init__(self, qps: float) -> None:
+        self._gap = 1 / qps if qps else 0.0
+        self._next = 0.0
+        self.cancelled = threading.Event()
+        self._lock = threading.Lock()
+
+    def wait(self) -> None:
+        with self._lock:
+            now = time.monotonic()
+            turn = max(now, self._next)
+            self._next = turn + self._gap
+        if turn > now and self.cancelled.wait(turn - now):
+            raise KmsError("interrupted")
+
+    def hold(self, seconds: float) -> None:
+        with self._lock:
+            self._next = max(self._next, time.monotonic() + seconds)
+
+
+class Kube:
+    """One apiserver's address, with the kubeconfig's credentials. Many threads may use it."""
+
+    def __init__(self, access: KubeAccess) -> None:
+        target = kubeconfig.load(access)
+        self._cluster, self._origin = target.cluster, target.cluster_origin
+        self.server = self._cluster.server.rstrip("/")
+        if not _is_url(self.server, ("https", "http")):
+            raise self._origin.error("server must be a URL such as https://10.0.0.1:6443")
+        self._ca = authority_of(target)
+        if self._ca and self._cluster.insecure_skip_tls_verify and self.server.startswith("https:"):
+            raise self._origin.error("it has both certificate-authority and insecure-skip-tls-verify")
+        self._credentials = Credentials(target)
+        self._tls_name = self._cluster.tls_server_name
+        self._pace = _Pace(access.qps)
+        self._pauses: tuple[float, ...] = _PAUSES
+        # Each with the client certificate that it was made for. Making the first one checks the TLS files.
+        pair = self._credentials.current().pair
+        self._idle = deque([(pair, self._new_connection(pair))])
+
+    def at(self, server: str, tls_name: str | None = None) -> "Kube":
+        """The same credentials on a new connection, which a balancer may lead to another apiserver."""
+        other = copy.copy(self)
+        other.server = (server if "://" in server else f"https://{server}").rstrip("/")
+        if self.server.startswith("https://") and not other.server.startswith("https://"):
+            raise ConfigError(f"--server {server} would send your credentials in the clear; use https://")
+        if not _is_url(other.server, ("https", "http")):
+            raise ConfigError(f"--server {server} is no URL such as https://10.0.0.1:6443")
+        other._tls_name, other._pauses, other._idle = tls_name or self._tls_name, (), deque()
+        return other
+
+    def cancel(self) -> None:
+        """Ends the requests that are waiting their turn, so that an interrupted command exits at once."""
+        self._pace.cancelled.set()
+
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop()[1].clear()
+
+    def get(self, path: str, accept: str = "application/json", **query: object) -> dict[str, Any]:
+        given = {name: value for name, value in query.items() if value}
+        return self.send("GET", f"{path}?{urlencode(given)}" if given else path, accept=accept)
+
+    def send(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        accept: str = "application/json",
+        content_type: str = "application/json",
+    ) -> dict[str, Any]:
+        headers = {"Accept": accept, "Content-Type": content_type}
+        response = self.request(method, path, headers, None if body is None else json.dumps(body).encode())
+        try:
+            return dict(json.loads(response.data))
+        except (ValueError, TypeError):
+            raise KmsError(f"{self.server} does not answer as a Kubernetes apiserver") from None
+
+    def request(
+        self, method: str, path: str, headers: dict[str, str] | None = None, body: bytes | None = None
+    ) -> urllib3.BaseHTTPResponse:
+        """Every request made here is safe to repeat."""
+        pauses, throttled, renewed = iter(self._pauses), 0, False
+        while True:
+            self._pace.wait()
+            credential = self._credentials.current()
+            try:
+                response = self._exchange(method, path, headers or {}, body, credential)
+            except (urllib3.exceptions.HTTPError, OSError) as error:
+                if _tls_refused(error) or (pause := next(pauses, None)) is None:
+                    raise self._unreachable(error) from None
+                time.sleep(pause)
+                continue
+            if response.status < 300:
+                return response
+            if response.status == 429 and (throttled := throttled + 1) < _TOO_MANY_TRIES:
+                after = response.headers.get("Retry-After", "")
+                self._pace.hold(min(60, int(after)) if after.isdecimal() else 1)
+            elif response.status in (409, 502, 503, 504) and (pause := next(pauses, None)) is not None:
+                time.sleep(pause)
+            elif response.status == 401:
+                if renewed or not self._credentials.renew(credential):
+                    raise KmsError(f"{self.server} rejects the kubeconfig's user; have its credentials expired?")
+                renewed = True
+            else:
+                raise ApiError(response)
+
+    def _headers(self, credential: Credential, given: dict[str, str]) -> Any:
+        headers = urllib3.HTTPHeaderDict({"User-Agent": f"kmsplugin/{__version__}", **given})
+        if credential.authorization:
+            headers["Authorization"] = credential.authorization
+        for name, value in self._credentials.impersonation:
+            headers.add(name, value.decode("latin-1"))  # Which http.client turns back into the same bytes.
+        return headers
+
+    def _proxy(self) -> str | None:
+        proxy = self._cluster.proxy_url or proxy_for(self.server)
+        if proxy and not _is_url(proxy, ("http", "https", "socks5")):
+            name = "proxy-url" if self._cluster.proxy_url else "the proxy in HTTPS_PROXY or HTTP_PROXY"
+            raise self._origin.error(f"{name} must be an http, https or socks5 URL")
+        return proxy
+
+    def _exchange(
+        self, method: str, path: str, headers: dict[str, str], body: bytes | None, credential: Credential
+    ) -> urllib3.BaseHTTPResponse:
+        try:
+            pair, connection = self._idle.pop()
+        except IndexError:
+            pair, connection = None, None
+        if connection is None or pair != credential.pair:
+            connection = self._new_connection(credential.pair)
+        try:
+            return connection.urlopen(
+                method,
+                self.server + path,
+                body=body,
+                headers=self._headers(credential, headers),
+                redirect=False,
+                retries=False,
+                timeout=_TIMEOUT,
+            )
+        finally:
+            self._idle.append((credential.pair, connection))
+
+    def _new_connection(self, pair: tuple[Pem, Pem] | None) -> urllib3.PoolManager:
+        """A pool of one, with a TLS context of its own: urllib3 changes the context each time it connects."""
+        options: dict[str, Any] = {}
+        if self.server.startswith("https:"):
+            options["ssl_context"] = context = tls.client_context(self._ca, pair, ConfigError)
+            options |= {"server_hostname": self._tls_name} if self._tls_name else {}
+            if self._cluster.insecure_skip_tls_verify:
+                context.check_hostname, options["cert_reqs"] = False, ssl.CERT_NONE
+                warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
+        if (proxy := self._proxy()) is None:
+            return urllib3.PoolManager(**options)
+        if proxy.startswith("socks5:"):
+            from urllib3.contrib.socks import SOCKSProxyManager
+
+            return SOCKSProxyManager(proxy.replace("socks5:", "socks5h:", 1), **options)
+        login = unquote(urlsplit(proxy).netloc.rpartition("@")[0])
+        return urllib3.ProxyManager(
+            proxy, proxy_headers=urllib3.make_headers(proxy_basic_auth=login or None), **options
+        )
+
+    def _unreachable(self, error: Exception) -> Unreachable:
+        through = f" through the proxy {urlsplit(proxy).netloc.rpartition('@')[2]}" if (proxy := self._proxy()) else ""
+        kind = Untrusted if _tls_refused(error) else Unreachable
+        fields = "; check certificate-authority, tls-server-name and the client certificate" * (kind is Untrusted)
+        return kind(f"cannot reach {self.server}{through}: {_cause(error)}{fields}")
+
+
+def _is_url(text: str, schemes: tuple[str, ...]) -> bool:
+    try:
+        url = urllib3.util.parse_url(text)
+    except ValueError:
+        return False
+    return text.partition("://")[0] in schemes and bool(url.host)
+
+
+def _tls_refused(error: Exception) -> bool:
+    """Not so if the connection was only cut, as by a balancer whose apiserver is restarting."""
+    return isinstance(error, urllib3.exceptions.SSLError) and not isinstance(error.args[0], _CUT_CONNECTION)
+
+
+def _cause(error: BaseException) -> str:
+    while error.__cause__ or error.__context__:
+        error = error.__cause__ or error.__context__ or error
+    words = (getattr(error, name, None) for name in ("verify_message", "reason", "strerror"))
+    return str(next(filter(None, words), None) or ("no answer" if isinstance(error, TimeoutError) else error))
+
+
+def server_time(response: urllib3.BaseHTTPResponse) -> datetime:
+    """The time by the apiserver's clock, which is the one that Leases and metrics go by."""
+    return parsedate_to_datetime(response.headers["Date"])

@@ -1,0 +1,59 @@
+"""Results go to standard output, as text or as one JSON object. Everything else goes to standard error."""
+
+import time
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+
+import click
+import msgspec
+
+from kmsplugin.daemon.errors import KmsError, printable
+
+
+def print_json(result: object, *, ok: bool) -> None:
+    fields = {"ok": ok, **msgspec.to_builtins(result)}
+    click.echo(msgspec.json.format(msgspec.json.encode(fields)).decode())
+
+
+def say(text: str) -> None:
+    click.echo(printable(text))
+
+
+def tell(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [list(header), *([printable(str(cell)).replace("\n", "\\n") for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() for line in cells)
+    say("\n".join(lines))
+
+
+def format_time(when: datetime | None) -> str:
+    return f"{when.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z" if when else "unknown"
+
+
+def format_duration(seconds: float) -> str:
+    """A rough duration for people: its two largest units."""
+    left, parts = round(seconds), list[str]()
+    for unit, length in (("d", 86400), ("h", 3600), ("m", 60), ("s", 1)):
+        count, left = divmod(left, length)
+        if count or parts:
+            parts.append(f"{count}{unit}" if count else "")
+    return "".join(parts[:2]) or "0s"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def wait_while(obstacles: Callable[[], list[str]], seconds: float, fix: str = "", pause: float = 1) -> None:
+    """Says what it is waiting for. Returns once there is no obstacle, and raises if any is left after `seconds`."""
+    deadline, told = time.monotonic() + seconds, ""
+    while left := "; ".join(obstacles()):
+        if time.monotonic() > deadline:
+            raise KmsError(f"after {format_duration(seconds)}, {left}", fix)
+        if left != told:
+            tell(f"Waiting: {(told := left)}")
+        time.sleep(pause)

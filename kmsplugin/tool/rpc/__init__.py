@@ -1,0 +1,1 @@
+"""Generated from proto/etcd.proto and proto/stored.proto by `make stubs`."""

@@ -1,0 +1,1 @@
+"""Reading backups. None of this needs etcd, an apiserver or the daemon."""

@@ -1,0 +1,132 @@
+"""Reads a bbolt file, which is what etcd keeps its data in. It trusts no number in the file.
+
+Pages are read one by one, and not mapped: a mapped file that is cut while it is being read kills the process.
+"""
+
+import functools
+import os
+import struct
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+from kmsplugin.tool.snapshot.revisions import BadSnapshot
+
+_MAGIC = struct.pack("<I", 0xED0CDAED)
+_PAGE_SIZES = tuple(1 << power for power in (12, 13, 14, 15, 16))
+_HEADER = struct.Struct("<QHHI")  # The page's number, its kind, its elements, and the pages that it runs on into.
+_META = struct.Struct("<4sIIIQQQQQQ")
+_BRANCH_ELEMENT, _LEAF_ELEMENT, _BUCKET = struct.Struct("<IIQ"), struct.Struct("<IIII"), struct.Struct("<QQ")
+_BRANCH, _LEAF, _IS_BUCKET = 0x01, 0x02, 0x01
+_MAX_DEPTH = 32
+_MAX_PAGE_BYTES = 256 << 20
+
+
+class _Meta(NamedTuple):
+    transaction: int
+    page_size: int
+    root: int
+    freelist: int
+    pages: int
+
+
+class Element(NamedTuple):
+    key: bytes
+    value: bytes
+    is_bucket: bool
+
+
+def is_bolt(file: BinaryIO) -> bool:
+    return any(os.pread(file.fileno(), 4, start + _HEADER.size) == _MAGIC for start in (0, *_PAGE_SIZES))
+
+
+class Bolt:
+    """The file as of its newest valid header."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._descriptor = file.fileno()
+        first = self._meta(0)
+        later = (self._meta(start) for start in ([first.page_size] if first else _PAGE_SIZES))
+        metas = list(filter(None, (first, next(filter(None, later), None))))
+        if not metas:
+            raise BadSnapshot("is cut short" if size < 2 * _PAGE_SIZES[0] else "is altered: neither header is valid")
+        self.both_headers = len(metas) == 2
+        _, self.page_size, self._root, self._freelist, self._pages = max(metas)
+        if size < self._pages * self.page_size:
+            raise BadSnapshot(f"is cut short: it has {size:,} of at least {self._pages * self.page_size:,} bytes")
+        self._used = bytearray(self._pages)
+
+    def buckets(self) -> dict[bytes, bytes]:
+        """Begins a pass over the file. In one pass no page may be reached twice, so no file can make it loop."""
+        self._used = bytearray(self._pages)
+        self._used[:2] = b"\1\1"
+        return {each.key: each.value for each in self._descend(self._page(self._root), 0) if each.is_bucket}
+
+    def elements(self, bucket: bytes) -> Iterator[Element]:
+        """In falling order of their keys."""
+        if len(bucket) < _BUCKET.size:
+            raise _altered("a bucket is too short")
+        root, _ = _BUCKET.unpack_from(bucket)
+        previous = None
+        # A small bucket has its one page in place.
+        for element in self._descend(self._page(root) if root else bucket[_BUCKET.size :], 0):
+            if previous is not None and element.key >= previous:
+                raise _altered("its keys are out of order")
+            previous = element.key
+            yield element
+
+    def unreached(self) -> Iterator[tuple[int, int]]:
+        """The start and end of each run of pages that this pass has not reached."""
+        if self._freelist < self._pages and not self._used[self._freelist]:
+            self._page(self._freelist)
+        end = 0
+        while (start := self._used.find(0, end)) >= 0:
+            end = found if (found := self._used.find(1, start)) >= 0 else self._pages
+            yield start * self.page_size, end * self.page_size
+
+    def _descend(self, page: bytes, depth: int) -> Iterator[Element]:
+        _, kind, count, _ = _HEADER.unpack_from(page.ljust(_HEADER.size))
+        table_end = _HEADER.size + count * _LEAF_ELEMENT.size
+        if kind not in (_BRANCH, _LEAF) or table_end > len(page) or depth > _MAX_DEPTH:
+            raise _altered("a page is not what its parent says")
+        limit = len(page)
+        for at in range(table_end - _LEAF_ELEMENT.size, 0, -_LEAF_ELEMENT.size):
+            if kind == _BRANCH:
+                yield from self._descend(self._page(_BRANCH_ELEMENT.unpack_from(page, at)[2]), depth + 1)
+                continue
+            flags, offset, key_size, value_size = _LEAF_ELEMENT.unpack_from(page, at)
+            start = at + offset
+            # Values lie one after the other, so none can be made to stand for many.
+            if start < table_end or start + key_size + value_size > limit:
+                raise _altered("a value lies outside its place")
+            limit, middle = start, start + key_size
+            yield Element(page[start:middle], page[middle : middle + value_size], bool(flags & _IS_BUCKET))
+
+    def _page(self, number: int) -> bytes:
+        if number >= self._pages:
+            raise _altered("a page number is past its end")
+        page = os.pread(self._descriptor, self.page_size, number * self.page_size)
+        own_number, _, _, more = _HEADER.unpack_from(page.ljust(_HEADER.size))
+        end = number + 1 + more
+        if own_number != number or end > self._pages or more * self.page_size > _MAX_PAGE_BYTES:
+            raise _altered("a page is not where it belongs")
+        if self._used.find(1, number, end) >= 0:
+            raise _altered("a page is used twice")
+        self._used[number:end] = b"\1" * (1 + more)
+        return os.pread(self._descriptor, (1 + more) * self.page_size, number * self.page_size) if more else page
+
+    def _meta(self, start: int) -> _Meta | None:
+        data = os.pread(self._descriptor, _META.size, start + _HEADER.size)
+        if len(data) < _META.size:
+            return None
+        magic, version, page_size, _, root, _, freelist, pages, transaction, checksum = _META.unpack(data)
+        sound = (magic, version, checksum) == (_MAGIC, 2, _fnv(data[:-8])) and page_size in _PAGE_SIZES and pages > 2
+        return _Meta(transaction, page_size, root, freelist, pages) if sound else None
+
+
+def _altered(sign: str) -> BadSnapshot:
+    return BadSnapshot(f"is altered, or was copied while etcd was writing to it: {sign}")
+
+
+def _fnv(data: bytes) -> int:
+    """FNV-1a, of 64 bits."""
+    return functools.reduce(lambda state, byte: (state ^ byte) * 0x100000001B3 % 2**64, data, 0xCBF29CE484222325)

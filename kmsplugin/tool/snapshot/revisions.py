@@ -1,0 +1,79 @@
+"""The history that a snapshot holds, whichever file it came from."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+
+class BadSnapshot(Exception):
+    """Its text goes after the file's name."""
+
+
+class Write(NamedTuple):
+    key: bytes
+    value: bytes | None  # None for a deletion.
+    revision: int
+
+
+class Revision(NamedTuple):
+    """One value that a key has had."""
+
+    key: bytes
+    value: bytes
+    mod_revision: int
+    current: bool  # It is what a restore would serve.
+    deleted: bool  # It was the key's last value before a deletion.
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """What lies in the file's free space, where compaction leaves old values until a defragmentation."""
+
+    size: int = 0
+    writes: tuple[Write, ...] = ()  # Those that can still be made out. Each has only the start of its value.
+
+
+class SnapshotFile(Protocol):
+    @property
+    def kind(self) -> str: ...
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def caveats(self) -> tuple[str, ...]:
+        """What about this file cannot be vouched for."""
+
+    def writes(self) -> Iterator[Write]:
+        """Newest first."""
+
+    def leftovers(self) -> Leftovers:
+        """Ask after `writes` has run to its end."""
+
+
+class Snapshot:
+    """A `Store` over a file's newest values, which also gives their history."""
+
+    def __init__(self, source: SnapshotFile, prefix: str) -> None:
+        self.source = source
+        self.prefix = f"/{prefix.strip('/')}/".replace("//", "/")
+        self.revision = 0  # Known once a pass has begun.
+        self.on_progress: Callable[[int], object] = lambda size: None
+
+    def history(self) -> Iterator[Revision]:
+        """Every value, newest first. It raises if the file has nothing under the prefix."""
+        last_was_deletion: dict[bytes, bool] = {}
+        for key, value, revision in self.source.writes():
+            later = last_was_deletion.get(key)
+            last_was_deletion[key] = value is None
+            self.revision = max(self.revision, revision)
+            if value is not None:
+                self.on_progress(len(key) + len(value))
+                yield Revision(key, value, revision, later is None, bool(later))
+        prefix = self.prefix.encode()
+        if not any(key.startswith(prefix) for key in last_was_deletion):
+            raise BadSnapshot(f"holds nothing under {self.prefix}, so it is no cluster's; or check --etcd-prefix")
+
+    def scan(self, folder: str) -> Iterator[Revision]:
+        start = folder.encode()
+        return (each for each in self.history() if each.current and each.key.startswith(start))

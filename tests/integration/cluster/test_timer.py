@@ -1,0 +1,84 @@
+"""`rotate-keys --if-older-than`, as the timer runs it on every node."""
+
+import base64
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
+
+import pytest
+
+from kmsplugin.tool.kube import lock
+from kmsplugin.tool.kube.client import Kube
+from kmsplugin.tool.kube.kubeconfig import KubeAccess
+from kmsplugin.tool.kube.lock import ClusterLock, LockHeld
+from tests.harness.processes import ROOT, unshare, wait_until
+from tests.integration.cluster.test_apiserver import config_for
+
+
+def backdate(transit, days):
+    """Vault restores a key with whatever times its backup has."""
+    vault, then = transit.vault, int(time.time()) - days * 86400
+    vault.write(f"{transit.path}/config", exportable=True, allow_plaintext_backup=True)
+    backup = json.loads(base64.b64decode(vault.read(f"{transit.mount}/backup/{transit.name}")["backup"]))
+    backup["policy"] |= {"exportable": False, "allow_plaintext_backup": False}
+    backup["policy"]["keys"]["1"] |= {"creation_time": then, "time": datetime.fromtimestamp(then, UTC).isoformat()}
+    text = base64.b64encode(json.dumps(backup).encode()).decode()
+    vault.write(f"{transit.mount}/restore/{transit.name}", backup=text, force=True)
+
+
+def test_two_nodes_rotate_once_under_their_own_login_and_follow_vaults_own_rotation(transit, new_cluster, etcd):
+    backdate(transit, 91)
+    login = {"method": "token", "token_file": transit.operator()[1]}
+    one, two = nodes = new_cluster(2, config_for, backend=transit.backend(operator_auth=login))
+    one.api.add_secret("one")
+    one.api.kubectl("apply", "-f", ROOT / "deploy/rbac-cluster.yaml")
+    one.api.kubectl("create", "clusterrolebinding", "timer", "--clusterrole=kmsplugin-operator", "--user=operator")
+
+    def timer(node, age="90d"):
+        named = [*unshare("--uts"), "sh", "-c", f'hostname cp-{nodes.index(node) + 1} && exec "$@"', "sh"]
+        reach = (*node.api.kubeconfig("operator"), "--server", one.api.url, "--server", two.api.url, *etcd.flags)
+        result = node.plugin.json("rotate-keys", "--if-older-than", age, *reach, within=named)
+        assert result["verification"]["resources"][0]["active"] == 1
+        return result["rotated"], result["resources"][0]["rewritten"]
+
+    def newest():
+        return transit.vault.read(transit.path)["latest_version"]
+
+    assert timer(one, "92d") == (False, 0) and newest() == 1
+
+    # Due for both at the start, and no longer for the one that has to wait for its turn.
+    with ThreadPoolExecutor() as pool:
+        assert sorted(pool.map(timer, nodes)) == [(False, 0), (True, 1)] and newest() == 2
+
+    transit.rotate()
+    assert timer(two) == (False, 1) and newest() == 3
+    assert b":v3:" in etcd.values("/registry/secrets/")["/registry/secrets/default/one"]
+
+
+def test_one_of_many_gets_the_turn_and_a_failed_ones_claim_lapses(daemon, new_apiserver, monkeypatch):
+    kube = Kube(KubeAccess(new_apiserver(config_for(daemon)).kubeconfig()[1]))
+
+    def enter(number):
+        try:
+            (turn := ClusterLock(kube, f"cp-{number}").hold("restarting")).__enter__()
+        except LockHeld:
+            return None
+        return turn
+
+    with ThreadPoolExecutor(6) as pool:
+        (held,) = filter(None, pool.map(enter, range(6)))
+    held.__exit__(None, None, None)
+
+    with (
+        ClusterLock(kube, "a").hold("loading", shared=True),
+        ClusterLock(kube, "b").hold("loading", shared=True),
+        pytest.raises(LockHeld, match="is loading"),
+    ):
+        ClusterLock(kube, "c").hold("unloading", shared=True).__enter__()
+
+    monkeypatch.setattr(lock, "_LIFE", 6)
+    with pytest.raises(ZeroDivisionError), ClusterLock(kube, "a").hold("restarting"):
+        raise ZeroDivisionError
+    assert not enter(1)
+    wait_until(lambda: not ClusterLock(kube, "b").other_holders(), pause=0.5)

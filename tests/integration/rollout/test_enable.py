@@ -1,0 +1,105 @@
+"""`enable` and `disable` on nodes that kubeadm has set up. An apiserver takes a minute to load each file."""
+
+import json
+import os
+import signal
+
+from tests.harness.processes import wait_until
+from tests.integration.rollout.conftest import OLD_KEY, old_file
+
+OURS = b"k8s:enc:kms:v2:kmsplugin:"
+AUDIT = "    # Added by hand.\n    - --audit-log-maxage=7\n"
+
+
+def needs(node, *arguments):
+    outcome = json.loads(node.run(*arguments, "--json", code=3).stdout)
+    return outcome["stage"], "\n".join(f"{each['evidence']}; {each['cure']}" for each in outcome["findings"])
+
+
+def at_once(nodes, *arguments):
+    processes = [node.spawn(*arguments, "--wait", "10m") for node in nodes]
+    for process in processes:
+        assert process.popen.wait(1500) == 0, process.log.read_text()
+    return [process.log.read_text() for process in processes]
+
+
+def kill_once(process, said):
+    process.wait_until(lambda: said in process.log.read_text(), f"it said {said!r}", seconds=200)
+    os.killpg(process.pid, signal.SIGKILL)
+    process.popen.wait()
+
+
+def test_a_lone_node_goes_from_plaintext_to_proven_though_the_command_is_killed(cluster):
+    node = cluster.add()
+    node.kubectl("create", "secret", "generic", "one", "--from-literal=value=the-content")
+    before = node.manifest.read_text()
+
+    preview = node.run("enable", "--dry-run").stdout
+    for line in ("+    - --encryption-provider-config=", "kubeadm-config", "stage 2", "stage 4", "-  - identity: {}"):
+        assert line in preview
+    assert node.manifest.read_text() == before and not list((node.etc / "enc").iterdir())
+    assert "kmsplugin" not in node.kubectl("get", "lease", "-n", "kube-system")
+
+    kill_once(node.spawn("enable"), "Changed flags and mounts")
+    done = node.run("enable")
+    assert "Stage 3: rewriting secrets" in done.stderr and "Stage 4" in done.stderr and "Done" in done.stdout
+    assert cluster.stored().startswith(OURS) and node.restarts == 1
+    assert "identity" not in (node.etc / "enc/encryption.yaml").read_text()
+    assert node.manifest.read_text() == node.manifest_from_cluster()
+    assert (node.etc / "kmsplugin/kube-apiserver.yaml.before").read_text() == before
+    assert {each.name for each in node.manifest.parent.iterdir()} == {"etcd.yaml", "kube-apiserver.yaml"}
+    node.run("check")
+    assert "run `kmsplugin disable` first" in node.run("package", "may-remove", code=1).stderr
+
+    # Done is not remembered, but proven again.
+    assert "Stage" not in node.run("enable").stderr
+    node.plugin.kill()
+    assert "no daemon" in needs(node, "enable")[1]
+
+
+def test_a_manifest_is_put_back_if_the_apiserver_does_not_return(cluster):
+    node = cluster.add(old_file())
+    node.manifest.write_text(
+        before := node.manifest.read_text().replace("    - --client-ca", f"{AUDIT}    - --client-ca")
+    )
+    wait_until(lambda: node.restarts == 1 and node.ready())
+    assert OLD_KEY not in (preview := node.run("enable", "--dry-run").stdout) and "HIDDEN" in preview
+    node.refuses = "/run/kmsplugin"
+    assert "back as it was" in node.run("enable", "--wait", "1s", code=1).stderr
+    assert node.manifest.read_text() == before and (node.etc / "enc/encryption.yaml").read_text() == old_file()
+    wait_until(node.ready)
+    assert "kmsplugin" not in node.manifest_from_cluster()
+    node.run("package", "may-remove")
+
+
+def test_no_node_writes_with_a_key_before_every_other_can_read_it(cluster):
+    one, two = cluster.add(), cluster.add(key="own")
+    hurry = ("enable", "--wait", "0s")
+    stage, why = needs(one, *hurry, "--resource", "configmaps")
+    assert stage == 1 and "run `kmsplugin enable` on cp-2" in why
+
+    # An apiserver that is down is in no list of live ones, and would come back unable to read.
+    two.processes["kube-apiserver"].kill()
+    wait_until(lambda: "the apiserver of cp-2 is down" in needs(one, *hurry)[1], seconds=150, pause=8)
+    two.start_pod("kube-apiserver")
+
+    # The likeliest mistake: `key init` on both nodes.
+    stage, why = needs(two, *hurry)
+    assert stage == 1 and "give that node the key" in why
+    assert "configmaps" in (two.etc / "enc/encryption.yaml").read_text()
+    assert needs(one, *hurry)[0] == 1
+
+    # The cure in docs/encryption.md. The apiserver asks for the new key within a minute.
+    two.plugin.kill()
+    two.plugin.keyring.rename(two.folder / "aside.json")
+    cluster.start_daemon(two)
+    wait_until(lambda: needs(two, *hurry)[0] == 2, seconds=150, pause=10)
+
+
+def test_two_nodes_run_it_at_once_and_both_end_proven(cluster):
+    one, two = nodes = cluster.add(), cluster.add()
+    one.kubectl("create", "secret", "generic", "one", "--from-literal=value=the-content")
+    at_once(nodes, "enable")
+    assert cluster.stored().startswith(OURS) and one.restarts == two.restarts == 1
+    assert "dGhlLWNvbnRlbnQ=" in two.kubectl("get", "secret", "one", "-o", "json")
+    two.run("check")

@@ -1,0 +1,72 @@
+"""This release beside each earlier one, as while the nodes of a cluster are upgraded one at a time."""
+
+import functools
+import itertools
+import subprocess
+import sys
+
+import pytest
+
+from tests.harness.plugin import COMMAND, DEK, cli
+from tests.harness.processes import ROOT, run
+from tests.integration.cluster.test_apiserver import config_for
+
+pytestmark = pytest.mark.releases
+
+
+@pytest.fixture(scope="session")
+def command_of(shared_folder):
+    @functools.cache
+    def install(commit):
+        venv = shared_folder / commit
+        run(sys.executable, "-m", "venv", venv)
+        run(venv / "bin/pip", "install", f"git+file://localhost{ROOT}@{commit}")
+        return venv / "bin/kmsplugin"
+
+    return install
+
+
+@pytest.mark.parametrize("commit", ["40803c6", "8733a28"])
+@pytest.mark.parametrize("kind", ["local", "vault", "pkcs11"])
+def test_each_opens_the_others_ciphertexts_under_the_same_key_ids(
+    new_plugin, command_of, transit, softhsm, folder, commit, kind
+):
+    old, new = new_plugin(), new_plugin()
+    backend = {"local": new.local, "vault": transit.backend(), "pkcs11": softhsm.backend()}[kind]
+    public_key = cli("recovery-key", folder / "recovery.pem").stdout.strip()
+    if kind != "vault":
+        new.configure(backend).run("key", "init")
+    for hierarchy, recovery in itertools.product((False, True), (None, public_key)):
+        for plugin, command in ((old, command_of(commit)), (new, COMMAND)):
+            plugin.configure(backend, key_hierarchy=hierarchy, recovery_public_key=recovery).restart(command=[command])
+        assert old.status().key_id == new.status().key_id
+        assert old.decrypt(new.encrypt()) == new.decrypt(old.encrypt()) == DEK
+        new.run("key", "rotate", *(transit.operator() if kind == "vault" else ()))
+
+
+def test_todays_commands_understand_the_earlier_daemon(plugin, command_of, etcd):
+    plugin.start("--init", command=[command_of("8733a28")])
+    etcd.store("/registry/secrets/default/one", plugin.encrypt())
+    plugin.run("verify", *etcd.flags)
+    plugin.run("package", "may-restart")
+    for command in ("status", "doctor"):
+        assert "and the running daemon is 0.1.0" in plugin.run(command).stdout
+    backup = plugin.keyring.read_bytes()
+    lost = plugin.json("key", "rotate")["key"]["id"]
+    plugin.keyring.write_bytes(backup)
+    assert "are lost" in plugin.run("package", "may-restart", code=1).stderr
+    assert plugin.json("status")["lost_key_ids"] == [lost]
+
+
+def test_each_reads_the_others_records(new_cluster, command_of):
+    """On 1.29 an apiserver does not show its file, so `check` passes only on the other node's record."""
+    one, two = new_cluster(2, config_for, oldest=True)
+    two.plugin.restart(command=[command_of("8733a28")])
+
+    def old_check():
+        flags = ("--config", two.plugin.config, "--encryption-config", two.api.encryption_config, *two.reach)
+        return subprocess.run([command_of("8733a28"), "check", *flags], capture_output=True).returncode
+
+    assert old_check() == 1
+    one.check()
+    assert old_check() == 0

@@ -1,0 +1,76 @@
+"""The help and the docs name only commands, flags and pages that exist."""
+
+import re
+import shlex
+
+import click
+import pytest
+from click.testing import CliRunner
+
+from kmsplugin.tool.main import root
+from tests.harness.processes import ROOT
+
+
+def commands(group=root, path=()):
+    yield path, group
+    for name in group.list_commands(None) if isinstance(group, click.Group) else ():
+        yield from commands(group.get_command(None, name), (*path, name))
+
+
+def check_flags(line):
+    """Fails unless the command exists and knows each flag."""
+    words, command = shlex.split(line, comments=True)[1:], root
+    while isinstance(command, click.Group) and not words[0].startswith("-"):
+        command = command.get_command(None, words.pop(0))
+    known = {flag for parameter in command.params for flag in parameter.opts} | {"--help"}
+    assert {word.partition("=")[0] for word in words if word.startswith("-")} <= known, line
+
+
+@pytest.mark.parametrize(
+    ("path", "command"), list(commands()), ids=lambda each: " ".join(each) if type(each) is tuple else ""
+)
+def test_every_help_has_an_example_that_parses(path, command):
+    line = command.get_help(click.Context(command)).partition("Example:\n")[2].strip()
+    assert line.startswith(" ".join(("kmsplugin", *path)))
+    check_flags(line)
+
+
+def test_every_command_in_the_docs_parses_and_every_link_leads_somewhere():
+    lines = []
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
+        text = page.read_text()
+        scripts = "".join(re.findall(r"```(?:sh|console)\n(.*?)```", text, re.S)).replace("\\\n", " ")
+        lines += re.findall(r"^ *(?:\$ )?(kmsplugin [a-z][^|>\n]*)", scripts, re.M)
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
+    assert len(lines) > 20
+    for line in lines:
+        check_flags(line)
+
+
+def help_of(*path):
+    return CliRunner().invoke(root, [*path, "--help"]).output
+
+
+def test_commands_are_grouped_and_no_summary_is_cut_off():
+    groups = re.findall(r"^(\w.*):\n(?=  [a-z])", help_of().partition("Example:")[0], re.M)
+    assert groups == [
+        "Run",
+        "Turn on, change, turn off",
+        "Is it safe? Why is it broken?",
+        "Keys and backups",
+        "Single steps, for scripts",
+    ]
+    for path, command in commands():
+        if path and path[0] != "package":
+            summary = " ".join(command.help.partition("\n\n")[0].split())
+            assert summary.endswith(".") and summary in " ".join(help_of(*path[:-1]).split()), path
+
+
+def test_a_long_list_of_flags_begins_with_the_commands_own_and_shows_defaults():
+    own, _, rest = " ".join(help_of("reencrypt").split()).partition("Finding etcd")
+    assert "--all" in own and "[default: 16" in own and "--cacert" not in own and "--cacert" in rest
