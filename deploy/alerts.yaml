@@ -19,7 +19,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.backend }} fails closed in {{ $value | humanizeDuration }}. Mend it, or raise outage_grace and reload."
+          summary: "{{ $labels.backend }} fails closed in {{ $value | humanizeDuration }}. Fix it, or raise outage_grace and reload."
       - alert: KmspluginCannotDecrypt
         expr: increase(kmsplugin_calls_total{method="Decrypt",code=~"NOT_FOUND|INVALID_ARGUMENT|INTERNAL"}[10m]) > 0
         labels: {severity: critical}
@@ -30,6 +30,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The apiserver on {{ $labels.instance }} needs a key that this node lacks. `kmsplugin status` names it."
+      - alert: KmspluginWouldNotRestart
+        expr: kmsplugin_restart_problem == 1
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "The daemon on {{ $labels.instance }} may not work after a restart. Do not restart it; run `kmsplugin doctor`."
       - alert: KmspluginDegraded
         expr: kmsplugin_state{state="degraded"} == 1
         for: 2m

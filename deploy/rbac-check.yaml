@@ -9,11 +9,20 @@ rules:
   # Which file and key ids each apiserver has, and why a provider is unhealthy.
   - nonResourceURLs: [/metrics, /readyz, /readyz/*, /version]
     verbs: [get]
+  # Which control-plane nodes are down.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: kmsplugin-check, namespace: kube-system}
 rules:
+  # What the next upgrade would make the apiserver's manifest from.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubeadm-config]
+    verbs: [get]
   # Which apiservers are alive, and what the other nodes have recorded.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]

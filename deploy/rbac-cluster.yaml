@@ -20,7 +20,15 @@ rules:
     verbs: [get]
   - nonResourceURLs: [/metrics, /readyz, /readyz/*, /version]
     verbs: [get]
-  # rotate-keys --if-older-than: nodes take turns through the Lease below.
+  # Which control-plane nodes are down, and what the next upgrade would make the apiserver's manifest from.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubeadm-config]
+    verbs: [get]
+  # rotate-keys --if-older-than: the nodes share a lock on the Lease below.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [kmsplugin]

@@ -26,6 +26,10 @@ class Denied(Unavailable):
     """The backend rejected our credentials or our rights."""
 
 
+class LoginRejected(Denied):
+    """The backend rejected a login. Trying the same credential again counts towards a lockout."""
+
+
 class Busy(Unavailable):
     """The backend asks to be tried again shortly: a quota, an election, or a replica that is behind."""
 

@@ -1,6 +1,7 @@
 """The flags that say where the config is. `serve` and the operator's commands share them."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,17 @@ from kmsplugin.daemon.config.load import ConfigSource
 Command = Callable[..., Any]
 FILE = click.Path(path_type=Path, readable=False)
 HELP_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
+
+
+class StrictCommand(click.Command):
+    """Refuses a repeated flag that takes one value. click would keep the last, and drop the others in silence."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = Counter(self.make_parser(ctx).parse_args(list(args))[2])
+        for option, times in given.items():
+            if times > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+                raise click.UsageError(f"{option.opts[0]} was given {times} times, and takes one value.", ctx)
+        return super().parse_args(ctx, args)
 
 
 def example(line: str) -> str:

@@ -10,12 +10,16 @@ from kmsplugin.daemon.backends.local.keyring import Entry, Keyring
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import BackendConfig, LocalConfig
 from kmsplugin.daemon.errors import ConfigError, KmsError, unexpected
-from kmsplugin.daemon.options import HELP_SETTINGS, example, with_config
+from kmsplugin.daemon.options import HELP_SETTINGS, StrictCommand, example, with_config
 from kmsplugin.daemon.server import logs
 from kmsplugin.daemon.server.daemon import Daemon
 
 
-@click.command(context_settings=HELP_SETTINGS, epilog=example("kmsplugin serve --config /etc/kmsplugin/config.toml"))
+@click.command(
+    cls=StrictCommand,
+    context_settings=HELP_SETTINGS,
+    epilog=example("kmsplugin serve --config /etc/kmsplugin/config.toml"),
+)
 @click.option("--init", is_flag=True, help="Create the local keyring if it is missing. Use this only on a new cluster.")
 @with_config
 def serve(source: ConfigSource, init: bool) -> None:
@@ -29,7 +33,7 @@ def serve(source: ConfigSource, init: bool) -> None:
     config = source.load()
     if init:
         _create_keyring(config.backend[0])
-    asyncio.run(Daemon(config, source.load).run())
+    asyncio.run(Daemon(config, source).run())
 
 
 def run(arguments: list[str]) -> int:

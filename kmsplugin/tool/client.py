@@ -3,15 +3,19 @@
 import re
 import socket
 from collections.abc import Callable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import grpc
 import msgspec
 from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
 
 from kmsplugin import __version__
 from kmsplugin.daemon.address import SocketAddress
-from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.backends import open_backend
+from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
+from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.errors import BadCiphertext, KmsError, Unavailable, UnknownKey, quoted
 from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
@@ -33,6 +37,10 @@ class NoDaemon(KmsError):
 
 class NotConnected(NoDaemon):
     """The socket is absent, dead or closed to this user, as opposed to open and silent."""
+
+
+class UnknownCall(NoDaemon):
+    """The server does not have this call: it is another plugin, or an older kmsplugin."""
 
 
 class KeySource(Protocol):
@@ -77,7 +85,7 @@ class KmsPlugin:
         if code in _ANSWERS:
             raise _ANSWERS[code](details)
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            raise NoDaemon(f"the server on {self.address} is not kmsplugin")
+            raise UnknownCall(f"the server on {self.address} is not kmsplugin")
         raise NoDaemon(f"the daemon on {self.address} does not answer ({code.name})", "see its log")
 
     def _require_listener(self) -> None:
@@ -109,6 +117,14 @@ class DaemonClient(KmsPlugin):
         request = admin_pb2.RefreshRequest()
         return _report(self._ask(lambda: self._admin.Refresh(request, timeout=_BACKEND_TIMEOUT)))
 
+    def try_restart(self) -> RestartReport:
+        request = admin_pb2.TryRestartRequest()
+        return msgspec.convert(
+            _fields(self._ask(lambda: self._admin.TryRestart(request, timeout=_BACKEND_TIMEOUT))),
+            RestartReport,
+            strict=False,
+        )
+
     def unwrap(self, wrapped: WrappedDek) -> bytes:
         """Decrypt alone might answer from memory, so Prove goes first. Only Decrypt, which is logged, gives a DEK."""
         request = admin_pb2.ProveRequest(
@@ -116,6 +132,17 @@ class DaemonClient(KmsPlugin):
         )
         self._ask(lambda: self._admin.Prove(request, timeout=_BACKEND_TIMEOUT))
         return self.decrypt(wrapped)
+
+
+def daemon_of(source: ConfigSource) -> DaemonClient:
+    """The running daemon. With --keyring, it must be one that has the keys of that file."""
+    daemon = DaemonClient(source.address())
+    if source.keyring is not None:
+        held = {key.id for backend in daemon.refresh().backends for key in backend.keys}
+        for kek in open_backend(source.load().backend[0], RejectedPins()).list_keys().keys:
+            if kek.id not in held:
+                raise KmsError(f"the daemon on {daemon.address} does not use {source.keyring}: it lacks {kek.id}")
+    return daemon
 
 
 def ask_to_refresh(address: SocketAddress) -> Report | KmsError:
@@ -133,9 +160,13 @@ def version_mismatch(report: Report) -> str | None:
 
 
 def _report(message: admin_pb2.Report) -> Report:
-    fields = MessageToDict(message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True)
+    fields = _fields(message)
     if message.version == "0.1.0":
         # That release has no field for lost keys, and names them only in a warning.
         named = (re.search(r" no longer has (.*?); ", warning) for warning in message.warnings)
         fields["lost_key_ids"] = [key_id for found in named if found for key_id in found[1].split(", ")]
     return msgspec.convert(fields, Report, strict=False)
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    return MessageToDict(message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True)

@@ -1,9 +1,14 @@
 """Control-plane nodes, each a daemon and an apiserver, operated by the steps in the docs."""
 
+import os
+import re
 import shutil
+import subprocess
+from pathlib import Path
 
 from tests.harness.kube import SECRETS
-from tests.harness.processes import wait_until
+from tests.harness.plugin import COMMAND
+from tests.harness.processes import tool, wait_until
 
 
 class Node:
@@ -21,9 +26,9 @@ class Node:
 
     def check(self, *arguments, code=0):
         """The findings that are not proven, as text."""
-        evidence = self.plugin.json(
-            "check", *arguments, "--encryption-config", self.api.encryption_config, *self.reach, code=code
-        )
+        flag = "--encryption-config"
+        loaded = () if flag in arguments else (flag, self.api.encryption_config)
+        evidence = self.plugin.json("check", *arguments, *loaded, *self.reach, code=code)
         open_findings = [each for each in evidence["findings"] if each["status"] != "proven"]
         assert all(each["cure"] for each in open_findings)
         return "\n".join(f"{each['status']}: {each['evidence']}; {each['cure']}" for each in open_findings)
@@ -47,6 +52,10 @@ class Node:
         self.check(*asked)
         self.api.start(asked[1].read_text())
 
+    def follow(self, advice, containing, **options):
+        env = self.api.etcd.env | {"KUBECONFIG": str(self.api.kubeconfig()[1]), "HOME": str(self.api.folder)}
+        return follow(advice, containing, config=self.plugin.config, env=env, **options)
+
     def reads(self, name):
         return self.api.request("GET", f"{SECRETS.format('default')}/{name}").ok
 
@@ -68,3 +77,15 @@ def build(count, new_plugin, new_apiserver, file_for, *flags, backend=None, **op
     leases = "/apis/coordination.k8s.io/v1/namespaces/kube-system/leases"
     wait_until(lambda: len(nodes[0].api.send("GET", leases)["items"]) == count, "every apiserver's Lease")
     return nodes
+
+
+def follow(advice, containing, *, config=None, env=None, within=(), code=0):
+    """Runs the command that a message gives in backticks, as a shell would. kmsplugin gets the node's config."""
+    (command, *_) = [each for each in re.findall(r"`([^`]*)`", advice) if containing in each]
+    path = os.pathsep.join(
+        [*(str(Path(each).parent) for each in (COMMAND, tool("kubectl"), tool("etcdctl"))), os.defpath]
+    )
+    env = os.environ | {"PATH": path, "KMSPLUGIN_CONFIG": str(config or "")} | (env or {})
+    done = subprocess.run([*map(str, within), "sh", "-ec", command], env=env, capture_output=True, text=True)
+    assert code is None or done.returncode == code, f"{command}: {done.stdout}{done.stderr}"
+    return done.stdout

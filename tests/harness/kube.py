@@ -25,7 +25,7 @@ TOKENS = "/apis/example.com/v1/namespaces/default/tokens"
 
 
 class Etcd:
-    def __init__(self, folder, snapshot=None, beside=None):
+    def __init__(self, folder, snapshot=None, beside=None, flags=()):
         """An apiserver has one certificate for all of its etcds, so a second one goes `beside` the first."""
         folder.mkdir()
         self.folder = folder
@@ -50,7 +50,14 @@ class Etcd:
             run(find("etcdutl") or tool("etcdctl"), "snapshot", "restore", snapshot, *member, env=self.env)
         self.process = Process(
             [
-                *(tool("etcd"), *member, f"--listen-peer-urls={peer}", "--client-cert-auth", "--unsafe-no-fsync"),
+                *(
+                    tool("etcd"),
+                    *member,
+                    *flags,
+                    f"--listen-peer-urls={peer}",
+                    "--client-cert-auth",
+                    "--unsafe-no-fsync",
+                ),
                 *(f"--listen-client-urls={self.url}", f"--advertise-client-urls={self.url}"),
                 *(f"--cert-file={self.cert}", f"--key-file={self.key}", f"--trusted-ca-file={self.ca.file}"),
             ],

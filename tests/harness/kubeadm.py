@@ -17,6 +17,7 @@ from pathlib import Path
 import grpc
 import yaml
 
+from tests.harness.cluster import follow
 from tests.harness.plugin import COMMAND, Plugin
 from tests.harness.processes import Process, oldest_apiserver, require_root, run, tool, unshare
 
@@ -158,6 +159,10 @@ class KubeadmNode:
         return self.plugin.run(
             *arguments, within=self.inside, env={"KUBECONFIG": "", "HOME": str(self.folder)}, **options
         )
+
+    def follow(self, advice, containing, **options):
+        env = {"KUBECONFIG": "/etc/kubernetes/admin.conf", "HOME": str(self.folder)}
+        return follow(advice, containing, config=self.plugin.config, env=env, within=self.inside, **options)
 
     def kubectl(self, *arguments):
         own = ("--kubeconfig", self.etc / "super-admin.conf", "--cache-dir", self.folder / "cache")

@@ -38,7 +38,7 @@ def test_warnings_exit_0_and_failures_exit_1(plugin):
 
 
 def test_it_sees_a_daemon_that_has_not_been_reloaded(daemon):
-    assert "this config gives" in findings(daemon.configure(key_hierarchy=True), "warning")
+    assert "key_hierarchy changed" in findings(daemon.configure(key_hierarchy=True), "failure", code=1)
 
 
 def test_vault_under_the_shipped_policy_and_tls_has_no_findings(plugin, transit, vault):

@@ -50,7 +50,7 @@ def test_todays_commands_understand_the_earlier_daemon(plugin, command_of, etcd)
     plugin.run("verify", *etcd.flags)
     plugin.run("package", "may-restart")
     for command in ("status", "doctor"):
-        assert "and the running daemon is 0.1.0" in plugin.run(command).stdout
+        assert "and the running daemon is 0.1.0" in plugin.run(command, code=None).stdout
     backup = plugin.keyring.read_bytes()
     lost = plugin.json("key", "rotate")["key"]["id"]
     plugin.keyring.write_bytes(backup)

@@ -12,13 +12,10 @@ from kmsplugin.daemon.config.schema import (
     RecoveryConfig,
     VaultConfig,
 )
-from kmsplugin.daemon.config.schema import TokenAuth as TokenAuth
 from kmsplugin.daemon.core.backend import Backend
-from kmsplugin.daemon.errors import ConfigError as ConfigError
 from kmsplugin.daemon.errors import KmsError
-from kmsplugin.daemon.formats import keyid as keyid
+from kmsplugin.daemon.formats import keyid
 from kmsplugin.daemon.formats.recovery import PrivateKey
-from kmsplugin.daemon.formats.recovery import PublicKey as PublicKey
 
 
 def open_backend(config: BackendConfig, pins: RejectedPins, recovery_keys: Sequence[PrivateKey] = ()) -> Backend:
@@ -46,7 +43,7 @@ class BackendPool:
     """The daemon's backends. One whose settings a reload leaves alone keeps its login."""
 
     def __init__(self) -> None:
-        self._pins = RejectedPins()
+        self.pins = RejectedPins()
         # An entry for each config that uses the backend.
         self._uses: list[tuple[BackendConfig, Backend]] = []
 
@@ -70,16 +67,23 @@ class BackendPool:
         for thread in [_start_closing(backend) for _, backend in uses]:
             thread.join(deadline - time.monotonic())
 
-    def rejected_pin_files(self) -> tuple[str, ...]:
-        return self._pins.files()
+    def running(self, config: BackendConfig) -> Backend | None:
+        return next((backend for known, backend in self._uses if known == config), None)
+
+    def keyring_of(self, backend: Backend) -> str:
+        return next(
+            (str(config.keyring) for config, each in self._uses if each is backend and isinstance(config, LocalConfig)),
+            "",
+        )
 
     def _one(self, config: BackendConfig) -> Backend:
-        for known, backend in self._uses:
-            if known == config:
-                return backend
+        # A reload is how the operator has a new PIN tried while the session of the old one is still open.
+        new_pin = isinstance(config, Pkcs11Config) and self.pins.changed(config.pin_file)
+        if not new_pin and (backend := self.running(config)):
+            return backend
         if isinstance(config, LocalConfig):
-            _require_keyring(config)
-        return open_backend(config, self._pins)
+            require_keyring(config)
+        return open_backend(config, self.pins)
 
 
 def _start_closing(backend: Backend) -> threading.Thread:
@@ -88,7 +92,7 @@ def _start_closing(backend: Backend) -> threading.Thread:
     return thread
 
 
-def _require_keyring(config: LocalConfig) -> None:
+def require_keyring(config: LocalConfig) -> None:
     try:
         config.keyring.stat()
     except FileNotFoundError:
@@ -98,3 +102,9 @@ def _require_keyring(config: LocalConfig) -> None:
         ) from None
     except OSError:
         pass  # An unreadable keyring is a failing backend, which the daemon waits for.
+
+
+def backend_name(config: BackendConfig) -> str:
+    """What the backend will call itself, known even if its settings are too wrong to open it."""
+    kind = str(config.__struct_config__.tag)
+    return keyid.backend_name(kind, config.key) if isinstance(config, VaultConfig | Pkcs11Config) else kind

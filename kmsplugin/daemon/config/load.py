@@ -72,6 +72,8 @@ class ConfigSource:
         """With --socket no file is read, so the daemon can be asked while its config is broken."""
         if self.socket is None:
             return self.load().address
+        if self.file is not None and not os.path.lexists(self.file):
+            raise ConfigError(f"cannot read config {self.file}: there is no such file")
         try:
             return SocketAddress.parse(self.socket, Path())
         except ValueError as error:

@@ -138,6 +138,7 @@ class Config(Table, frozen=True):
     socket_group: Name | Annotated[int, Meta(ge=0, lt=2**32 - 1)] | None = None
     refresh_interval: Duration = Duration(10)
     outage_grace: Duration = Duration(3600)
+    restart_check_interval: Duration = Duration(12 * 3600)
     key_hierarchy: bool = False
     metrics_address: str | None = None
     recovery_public_key: str | None = None

@@ -9,7 +9,16 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from kmsplugin.daemon.errors import BadCiphertext, Busy, Denied, KmsError, Unavailable, UnknownKey, unexpected
+from kmsplugin.daemon.errors import (
+    BadCiphertext,
+    Busy,
+    Denied,
+    KmsError,
+    LoginRejected,
+    Unavailable,
+    UnknownKey,
+    unexpected,
+)
 
 T = TypeVar("T")
 # Is told the operation, the outcome and the seconds of each call.
@@ -17,7 +26,7 @@ OnCall = Callable[[str, str, float], None]
 
 MAX_WAITING = 1024
 _BUSY_PAUSE = 0.1
-_OUTCOMES = {Denied: "denied", UnknownKey: "unknown_key", BadCiphertext: "bad_ciphertext"}
+_OUTCOMES = {Denied: "denied", LoginRejected: "denied", UnknownKey: "unknown_key", BadCiphertext: "bad_ciphertext"}
 
 
 @dataclass

@@ -33,6 +33,7 @@ class BackendReport:
     keys: tuple[KeyReport, ...] = ()
     # Whether every node that uses this backend sees the same keys, with nothing to copy.
     shared: bool = False
+    keyring: str = ""  # The file of a local backend.
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,8 @@ class Report:
     log_lines_dropped: int = 0
     # Keys that left a backend while DEKs may still have been stored under them.
     lost_key_ids: tuple[str, ...] = ()
+    # Why the last trial of a restart failed.
+    restart_problem: str = ""
 
     def trusting_only(self, names: Collection[str], cause: str) -> "Report":
         """The same, with every other backend that seemed to work as degraded by `cause`."""
@@ -73,6 +76,26 @@ class Report:
             for each in self.backends
         )
         return replace(self, state=overall_state(backends), backends=backends)
+
+
+@dataclass(frozen=True)
+class RestartReport:
+    """What a daemon that started now would find."""
+
+    config_file: str = ""
+    config_problem: str = ""  # Why it would exit at once.
+    changed_settings: tuple[str, ...] = ()  # Those that differ from the running ones, and bear on keys or the socket.
+    key_id: str = ""
+    backends: tuple[BackendReport, ...] = ()  # One that could not safely be tried is "degraded".
+
+    @property
+    def problem(self) -> str:
+        changed = self.changed_settings and f"{', '.join(self.changed_settings)} changed in its config file"
+        return (
+            self.config_problem
+            or changed
+            or "; ".join(f"{each.name}: {each.cause}" for each in self.backends if each.cause)
+        )
 
 
 def overall_state(backends: Sequence[BackendReport]) -> State:

@@ -111,6 +111,60 @@ class ProveResponse(_message.Message):
 Global___ProveResponse: _TypeAlias = ProveResponse  # noqa: Y015
 
 @_typing.final
+class TryRestartRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TryRestartRequest: _TypeAlias = TryRestartRequest  # noqa: Y015
+
+@_typing.final
+class RestartReport(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFIG_FILE_FIELD_NUMBER: _builtins.int
+    CONFIG_PROBLEM_FIELD_NUMBER: _builtins.int
+    CHANGED_SETTINGS_FIELD_NUMBER: _builtins.int
+    KEY_ID_FIELD_NUMBER: _builtins.int
+    BACKENDS_FIELD_NUMBER: _builtins.int
+    config_file: _builtins.str
+    """Empty if the daemon runs on the defaults."""
+    config_problem: _builtins.str
+    """Why the daemon would exit at once."""
+    key_id: _builtins.str
+    @_builtins.property
+    def changed_settings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that differ from the running ones, and bear on keys or the socket."""
+
+    @_builtins.property
+    def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendReport]:
+        """One that could not safely be tried is "degraded"."""
+
+    def __init__(
+        self,
+        *,
+        config_file: _builtins.str = ...,
+        config_problem: _builtins.str = ...,
+        changed_settings: _abc.Iterable[_builtins.str] | None = ...,
+        key_id: _builtins.str = ...,
+        backends: _abc.Iterable[Global___BackendReport] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "changed_settings", b"changed_settings", "config_file", b"config_file", "config_problem", b"config_problem", "key_id", b"key_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RestartReport: _TypeAlias = RestartReport  # noqa: Y015
+
+@_typing.final
 class Report(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -129,6 +183,7 @@ class Report(_message.Message):
     SOCKET_PROBLEM_FIELD_NUMBER: _builtins.int
     LOG_LINES_DROPPED_FIELD_NUMBER: _builtins.int
     LOST_KEY_IDS_FIELD_NUMBER: _builtins.int
+    RESTART_PROBLEM_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"ok", "degraded" or "failed"."""
     healthz: _builtins.str
@@ -142,6 +197,8 @@ class Report(_message.Message):
     socket_problem: _builtins.str
     """Why the socket's name no longer leads to this daemon."""
     log_lines_dropped: _builtins.int
+    restart_problem: _builtins.str
+    """Why the last trial of a restart failed."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendReport]: ...
     @_builtins.property
@@ -176,10 +233,11 @@ class Report(_message.Message):
         socket_problem: _builtins.str = ...,
         log_lines_dropped: _builtins.int = ...,
         lost_key_ids: _abc.Iterable[_builtins.str] | None = ...,
+        restart_problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "log_lines_dropped", b"log_lines_dropped", "lost_key_ids", b"lost_key_ids", "missing_key_ids", b"missing_key_ids", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "socket_problem", b"socket_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "log_lines_dropped", b"log_lines_dropped", "lost_key_ids", b"lost_key_ids", "missing_key_ids", b"missing_key_ids", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "restart_problem", b"restart_problem", "socket_problem", b"socket_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -197,6 +255,7 @@ class BackendReport(_message.Message):
     CREDENTIAL_EXPIRES_FIELD_NUMBER: _builtins.int
     KEYS_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
+    KEYRING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     writes: _builtins.bool
     state: _builtins.str
@@ -204,6 +263,8 @@ class BackendReport(_message.Message):
     grace_left_seconds: _builtins.float
     shared: _builtins.bool
     """Every node that uses it sees the same keys."""
+    keyring: _builtins.str
+    """The file of a local backend."""
     @_builtins.property
     def credential_expires(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -219,10 +280,11 @@ class BackendReport(_message.Message):
         credential_expires: _timestamp_pb2.Timestamp | None = ...,
         keys: _abc.Iterable[Global___KeyReport] | None = ...,
         shared: _builtins.bool = ...,
+        keyring: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds", "keys", b"keys", "name", b"name", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds", "keyring", b"keyring", "keys", b"keys", "name", b"name", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_left_seconds: _TypeAlias = _typing.Literal["grace_left_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_left_seconds: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds"]  # noqa: Y015

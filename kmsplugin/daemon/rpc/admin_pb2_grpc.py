@@ -49,6 +49,11 @@ class AdminStub:
                 request_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ProveRequest.SerializeToString,
                 response_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ProveResponse.FromString,
                 _registered_method=True)
+        self.TryRestart = channel.unary_unary(
+                '/kmsplugin.admin.v1.Admin/TryRestart',
+                request_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.TryRestartRequest.SerializeToString,
+                response_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.RestartReport.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -76,6 +81,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TryRestart(self, request, context):
+        """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +105,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Prove,
                     request_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ProveRequest.FromString,
                     response_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ProveResponse.SerializeToString,
+            ),
+            'TryRestart': grpc.unary_unary_rpc_method_handler(
+                    servicer.TryRestart,
+                    request_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.TryRestartRequest.FromString,
+                    response_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.RestartReport.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +193,33 @@ class Admin:
             '/kmsplugin.admin.v1.Admin/Prove',
             kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ProveRequest.SerializeToString,
             kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ProveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TryRestart(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kmsplugin.admin.v1.Admin/TryRestart',
+            kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.TryRestartRequest.SerializeToString,
+            kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.RestartReport.FromString,
             options,
             channel_credentials,
             insecure,

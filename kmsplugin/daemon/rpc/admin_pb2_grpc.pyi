@@ -39,6 +39,8 @@ class AdminStub:
     """Opens a wrapped DEK as a new daemon would, with nothing from memory, and throws the DEK away.
     It fails with Decrypt's status codes.
     """
+    TryRestart: _grpc.UnaryUnaryMultiCallable[_admin_pb2.TryRestartRequest, _admin_pb2.RestartReport]
+    """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -51,6 +53,8 @@ class AdminAsyncStub(AdminStub):
     """Opens a wrapped DEK as a new daemon would, with nothing from memory, and throws the DEK away.
     It fails with Decrypt's status codes.
     """
+    TryRestart: _aio.UnaryUnaryMultiCallable[_admin_pb2.TryRestartRequest, _admin_pb2.RestartReport]  # type: ignore[assignment]
+    """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -78,5 +82,13 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         """Opens a wrapped DEK as a new daemon would, with nothing from memory, and throws the DEK away.
         It fails with Decrypt's status codes.
         """
+
+    @_abc_1.abstractmethod
+    def TryRestart(
+        self,
+        request: _admin_pb2.TryRestartRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.RestartReport, _abc.Awaitable[_admin_pb2.RestartReport]]:
+        """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -5,13 +5,13 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
 from kmsplugin.daemon import errors
 from kmsplugin.daemon.core.calls import Deadline
-from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.core.service import KeyService
 from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
@@ -21,8 +21,6 @@ T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 # Is told the method, the code and the seconds of each call.
 OnCall = Callable[[str, str, float], None]
-# Reads every backend again, for at most that many seconds, and reports.
-Refresher = Callable[[float], Awaitable[Report]]
 
 _CODES = (
     (errors.Unavailable, grpc.StatusCode.UNAVAILABLE),
@@ -54,6 +52,17 @@ async def _before_deadline(context: Context, work: Callable[[Deadline], Awaitabl
             return await work(Deadline.after(left))
     except TimeoutError:
         raise errors.Unavailable("the backend did not answer before the call's deadline") from None
+
+
+class Process(Protocol):
+    """What the admin service asks of the process around the key service."""
+
+    def report(self) -> Report: ...
+
+    async def refresh(self, seconds: float) -> Report:
+        """Reads every backend again, for at most that long."""
+
+    async def try_restart(self) -> RestartReport: ...
 
 
 class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
@@ -121,16 +130,19 @@ class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
 class Admin(admin_pb2_grpc.AdminServicer):
     """What the command line calls."""
 
-    def __init__(self, service: KeyService, report: Callable[[], Report], refresh: Refresher) -> None:
+    def __init__(self, service: KeyService, process: Process) -> None:
         self._service = service
-        self._report = report
-        self._refresh = refresh
+        self._process = process
 
     async def GetReport(self, request: admin_pb2.GetReportRequest, context: Context) -> admin_pb2.Report:
-        return admin_pb2.Report(**asdict(self._report()))
+        return admin_pb2.Report(**asdict(self._process.report()))
 
     async def Refresh(self, request: admin_pb2.RefreshRequest, context: Context) -> admin_pb2.Report:
-        return admin_pb2.Report(**asdict(await self._refresh(_time_allowed(context))))
+        return admin_pb2.Report(**asdict(await self._process.refresh(_time_allowed(context))))
+
+    async def TryRestart(self, request: admin_pb2.TryRestartRequest, context: Context) -> admin_pb2.RestartReport:
+        # The trial outlives a caller that gives up, so that it still remembers a rejected login.
+        return admin_pb2.RestartReport(**asdict(await asyncio.shield(self._process.try_restart())))
 
     async def Prove(self, request: admin_pb2.ProveRequest, context: Context) -> admin_pb2.ProveResponse:
         wrapped = WrappedDek(request.key_id, request.ciphertext, dict(request.annotations))

@@ -2,22 +2,25 @@
 
 import asyncio
 import signal
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from msgspec import structs
+
 from kmsplugin import __version__
 from kmsplugin.daemon.backends import BackendPool
+from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import Config
 from kmsplugin.daemon.core.active_backends import ActiveBackends
 from kmsplugin.daemon.core.policy import Hooks
-from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.core.service import KeyService
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.server import logs, systemd
 from kmsplugin.daemon.server.listener import Listener
 from kmsplugin.daemon.server.logs import log
 from kmsplugin.daemon.server.reload import Reloader
+from kmsplugin.daemon.server.restart import RestartTrial
 from kmsplugin.daemon.server.telemetry import Telemetry
 
 if TYPE_CHECKING:
@@ -30,15 +33,16 @@ _CLOSE_TIMEOUT = 3.0
 class Daemon:
     """The process: its signals, its socket's upkeep, and what it tells systemd."""
 
-    def __init__(self, config: Config, reread: Callable[[], Config]) -> None:
+    def __init__(self, config: Config, source: ConfigSource) -> None:
         self._started_with = config
         self._pool = pool = BackendPool()
-        self._telemetry = Telemetry(self._report)
+        self._telemetry = Telemetry(self.report)
         self._health_changed = asyncio.Event()
         hooks = Hooks(on_backend_call=self._telemetry.on_backend_call, on_health_change=self._health_changed.set)
         self._active = ActiveBackends(pool.open(config.backend), config.policy, hooks)
         self._service = KeyService(self._active)
-        self._reloader = Reloader(self._active, pool, reread, self._take_settings)
+        self._reloader = Reloader(self._active, pool, source.load, self._take_settings)
+        self._trial = RestartTrial(source, config, pool, self._active)
         self._restart_notice = self._socket_problem = ""
 
     async def run(self) -> None:
@@ -61,7 +65,7 @@ class Daemon:
         kind, *_ = await asyncio.gather(
             asyncio.to_thread(_import_endpoint), self._active.start(), self._telemetry.listen(config.metrics)
         )
-        endpoint = kind(listener, self._service, self._report, self._refresh, self._telemetry.on_call)
+        endpoint = kind(listener, self._service, self, self._telemetry.on_call)
         await self._publish_health(endpoint)
         await endpoint.bind()
         log.info(
@@ -73,6 +77,7 @@ class Daemon:
             asyncio.create_task(self._follow_health(endpoint)),
             asyncio.create_task(self._upkeep(listener, endpoint)),
             asyncio.create_task(self._reloader.follow(hangup)),
+            asyncio.create_task(self._trial.repeat()),
             asyncio.create_task(systemd.feed_watchdog(endpoint.answers)),
         ]
         await stop.wait()
@@ -82,20 +87,25 @@ class Daemon:
         listener.remove_socket()
         await endpoint.stop()
 
-    def _report(self) -> Report:
+    def report(self) -> Report:
         report = self._service.report()
         problems = (self._reloader.problem, self._restart_notice, self._socket_problem, self._telemetry.problem)
         return replace(
             report,
-            warnings=(*report.warnings, *filter(None, (*problems, logs.output.problem))),
-            rejected_pin_files=self._pool.rejected_pin_files(),
+            warnings=(*report.warnings, *filter(None, (*problems, logs.output.problem, self._trial.problem))),
+            backends=tuple(
+                replace(each, keyring=self._pool.keyring_of(monitor.backend))
+                for each, monitor in zip(report.backends, self._active.serving.monitors, strict=True)
+            ),
+            restart_problem=self._trial.problem,
+            rejected_pin_files=self._pool.pins.files(),
             version=__version__,
             reload_problem=self._reloader.problem,
             socket_problem=self._socket_problem,
             log_lines_dropped=logs.output.dropped,
         )
 
-    async def _refresh(self, seconds: float) -> Report:
+    async def refresh(self, seconds: float) -> Report:
         """A backend that has not finished in time must not pass for working on the strength of its last refresh."""
         finished: set[str] = set()
         try:
@@ -103,13 +113,18 @@ class Daemon:
                 await self._reloader.settled()
                 await self._active.serving.refresh(finished.add)
         except TimeoutError:
-            return self._report().trusting_only(finished, f"its refresh did not finish within {seconds:.0f} s")
-        return self._report()
+            return self.report().trusting_only(finished, f"its refresh did not finish within {seconds:.0f} s")
+        return self.report()
+
+    async def try_restart(self) -> RestartReport:
+        return await self._trial.run()
 
     async def _take_settings(self, config: Config) -> None:
         await self._telemetry.listen(config.metrics)
-        self._restart_notice = ""
-        if (config.address, config.socket_group) != (self._started_with.address, self._started_with.socket_group):
+        started = self._started_with
+        self._trial.running = structs.replace(config, socket=started.socket, socket_group=started.socket_group)
+        self._restart_notice = self._trial.problem = ""
+        if (config.address, config.socket_group) != (started.address, started.socket_group):
             self._restart_notice = "socket and socket_group keep their old values until a restart"
             log.warning(self._restart_notice, extra={"event": "socket"})
 

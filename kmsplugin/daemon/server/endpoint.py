@@ -1,16 +1,14 @@
 """The gRPC server, with its health and reflection services."""
 
 import asyncio
-from collections.abc import Callable
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.core.service import KeyService
 from kmsplugin.daemon.rpc import admin_pb2, admin_pb2_grpc, kms_pb2_grpc
-from kmsplugin.daemon.server.adapters import Admin, Kms, OnCall, Refresher
+from kmsplugin.daemon.server.adapters import Admin, Kms, OnCall, Process
 from kmsplugin.daemon.server.listener import Listener
 
 MAX_MESSAGE = 64 * 1024
@@ -27,12 +25,11 @@ class Endpoint:
         self,
         listener: Listener,
         service: KeyService,
-        report: Callable[[], Report],
-        refresh: Refresher,
+        process: Process,
         on_call: OnCall,
     ) -> None:
         self._listener = listener
-        self._kms, self._admin = Kms(service, on_call), Admin(service, report, refresh)
+        self._kms, self._admin = Kms(service, on_call), Admin(service, process)
         self._health = health.aio.HealthServicer()
         self._servers: list[grpc.aio.Server] = []
 

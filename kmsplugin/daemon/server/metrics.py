@@ -79,6 +79,7 @@ def _state(report: Report) -> Iterator[Metric]:
     yield _gauge("build_info", "The daemon's version.", ["version"], {(report.version,): 1})
     yield _gauge("state", "1 for the daemon's state.", ["state"], {(s,): s == report.state for s in _STATES})
     yield _gauge("warnings", "Warnings that `kmsplugin status` shows.", [], {(): len(report.warnings)})
+    yield _gauge("restart_problem", "1 if the last trial of a restart failed.", [], {(): bool(report.restart_problem)})
     yield _gauge(
         "missing_key_ids",
         "Key ids that were asked for recently, and that no backend has.",

@@ -36,6 +36,7 @@ class Result:
     failures: list[Failure]
     verification: Verification | None
     findings: list[Finding]  # With no verification, what is known against the objects being under the active key.
+    left_out: list[str]  # What is encrypted too, and was not chosen.
     rotated: bool = False  # Whether this run added a key.
 
 
@@ -93,8 +94,11 @@ class Job:
                 return self.conclude(key_id, rewrite)
             tell(f"{key_id} was replaced by a newer key meanwhile, so continuing with {self.facts.here.keys.writes}.")
 
+    def rewriter(self) -> Rewriter:
+        return Rewriter(self.survey, self.options.chosen.named.namespaces, dry_run=self.options.dry_run)
+
     def rewrite(self, *, skip_current: bool) -> Rewritten:
-        rewriter = Rewriter(self.survey, self.options.chosen.named.namespaces, dry_run=self.options.dry_run)
+        rewriter = self.rewriter()
         if not (self.survey.stores and self.names_from_etcd):
             return rewriter.run(self.served)
         key_id = self.facts.here.keys.writes
@@ -113,7 +117,19 @@ class Job:
             verification = verify_as_seen(self.survey, self.setup, self.facts, options.chosen, allow_empty=True)
         ok = not rewrite.failures and (verification.ok if verification else leaving or options.dry_run or not findings)
         findings = [] if verification else findings
-        return Result(ok, key_id, options.dry_run, rewrite.resources, rewrite.failures, verification, findings)
+        return Result(
+            ok, key_id, options.dry_run, rewrite.resources, rewrite.failures, verification, findings, self._left_out()
+        )
+
+    def _left_out(self) -> list[str]:
+        chosen, rules = self.options.chosen, self.facts.here.rules
+        left = ["objects in other namespaces"] if chosen.named.namespaces else []
+        if chosen.encrypted:
+            return left
+        if rules is None:
+            return [*left, "any other resource that is encrypted"]
+        ours = (name for name in rules.resources if rules.writer(name).ours)
+        return left + [str(name) for name in ours if not any(each.covers(name) for each in chosen.named.resources)]
 
     def _writes_with_us(self, resource: Resource) -> bool:
         rules = self.facts.here.rules

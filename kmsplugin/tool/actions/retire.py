@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.tool.checks.facts import Facts
-from kmsplugin.tool.checks.rules import retirement, visibility
+from kmsplugin.tool.checks.rules import next_event, retirement, visibility
 from kmsplugin.tool.checks.survey import Survey
 from kmsplugin.tool.client import KeySource
 from kmsplugin.tool.etcd.opening import Opener, Protection
@@ -70,13 +70,15 @@ def retire(retiring: RetiringKeys, survey: Survey, key_source: KeySource, wait: 
     if writing := find_id(retiring.keks, setup.here.keys.writes):
         raise KmsError(f"the daemon still encrypts with {writing.id}; see `kmsplugin status`")
     facts = survey.look(setup)
-    _refuse(visibility.of_etcds(facts))
+    _refuse([*visibility.of_etcds(facts), *next_event.of_down_nodes(facts)])
 
     def scan() -> Facts:
         # Every key, under any prefix: two clusters may share one etcd and one KEK. Nothing needs opening.
         scanned = survey.scan(facts, setup, None, Opener())
         uses = retirement.uses(scanned, retiring.needed_by)
-        _refuse([*uses, *retirement.storage(scanned)])
+        _refuse(
+            [*uses, *retirement.storage(scanned), *next_event.of_restart(scanned), *next_event.of_down_nodes(scanned)]
+        )
         return scanned
 
     def writers() -> list[Finding]:

@@ -8,16 +8,20 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, NoReturn
 
 from tqdm import tqdm
 
 from kmsplugin.daemon.errors import KmsError
+from kmsplugin.tool.checks.rules.objects import create_again, describe, serve_again
 from kmsplugin.tool.checks.survey import Survey
 from kmsplugin.tool.etcd import layout
-from kmsplugin.tool.etcd.inventory import ObjectGroup, chosen_entries, name_of
+from kmsplugin.tool.etcd.client import Etcd
+from kmsplugin.tool.etcd.inventory import Entry, ObjectGroup, chosen_entries, name_of
 from kmsplugin.tool.etcd.opening import Opener, Protection
 from kmsplugin.tool.etcd.resources import EVERYTHING, ObjectName, Resource, Selection
+from kmsplugin.tool.etcd.room import Room
 from kmsplugin.tool.kube.client import ApiError
 from kmsplugin.tool.kube.discovery import Served, pages, resolve
 from kmsplugin.tool.output import counted, tell
@@ -78,9 +82,24 @@ class Rewriter:
         self._namespaces, self._dry_run = tuple(namespaces), dry_run
         self._result = Rewritten()
         self._lock = threading.Lock()
+        self._rooms: list[Room] = []
 
     def run(self, resources: Sequence[Served], is_stale: IsStale | None = None) -> Rewritten:
         """With `is_stale`, the objects are listed from etcd and not from the API, and only stale ones get a patch."""
+        self._rooms = self.measure_room(resources, is_stale)
+        for room in self._rooms:
+            if room.paced:
+                tell(
+                    f"{room.summary}, so the rewrite {'would' if self._dry_run else 'will'} pause for compactions, "
+                    "which can take ten minutes each."
+                )
+            elif self._dry_run:
+                tell(f"{room.summary}, which leaves room for the rewrite.")
+        if len(self._rooms) < max(1, len(self._survey.etcds)):
+            tell(
+                "Warning: etcd's free space could not be measured. Until the next compaction, "
+                "each rewritten object takes its room twice."
+            )
         for served in resources:
             tally = Tally(str(served.resource))
             self._result.resources.append(tally)
@@ -89,6 +108,19 @@ class Rewriter:
                 self._work_through(served, targets, tally, bar.update)
         return self._result
 
+    def measure_room(self, resources: Sequence[Served], is_stale: IsStale | None = None) -> list[Room]:
+        """For each etcd whose quota is known. Raises if one is too full."""
+
+        def sizes(etcd: Etcd) -> Iterator[int]:
+            return (
+                len(entry.value)
+                for served in resources
+                for entry, stale in self._entries(etcd, served, is_stale)
+                if stale
+            )
+
+        return [Room(etcd, etcd.quota, partial(sizes, etcd)) for etcd in self._survey.etcds if etcd.quota]
+
     def move(self, groups: Sequence[ObjectGroup]) -> None:
         """Rewrites the objects that are protected like these. Raises if the apiserver refuses any."""
         stale = {(group.resource, group.protection.provider, group.protection.key_id) for group in groups}
@@ -96,6 +128,13 @@ class Rewriter:
         chosen = [each for each in served if any(layout.chooses(each.resource, group.resource) for group in groups)]
         result = self.run(chosen, lambda resource, now: (resource, now.provider, now.key_id) in stale)
         tell(f"Rewrote {counted(sum(tally.rewritten for tally in result.resources), 'object')}.")
+        for group in groups:
+            if not any(layout.chooses(each.resource, group.resource) for each in chosen):
+                fix = serve_again(group.resource, self._survey.etcds[0].prefix)
+                raise KmsError(
+                    f"the API does not serve {layout.label(group.resource)}, so it cannot rewrite {describe(group)}",
+                    f"{fix}. Then run this command again",
+                )
         for failure in result.failures:
             count = counted(sum(tally.failed for tally in result.resources), "object")
             raise KmsError(
@@ -106,7 +145,7 @@ class Rewriter:
         self, served: Served, targets: Iterator[_Target], tally: Tally, advance: Callable[[], object]
     ) -> None:
         # The listing runs only a little ahead of the patches, which keeps memory flat.
-        room = threading.Semaphore(2 * self._parallel)
+        slots = threading.Semaphore(2 * self._parallel)
         fatal: list[Exception] = []
 
         def count(outcome: PatchResult) -> None:
@@ -122,7 +161,12 @@ class Rewriter:
             except Exception as error:
                 fatal.append(error)
             finally:
-                room.release()
+                slots.release()
+
+        def finish_writes() -> None:
+            for _ in range(2 * self._parallel):
+                slots.acquire()
+            slots.release(2 * self._parallel)
 
         pool = ThreadPoolExecutor(self._parallel)
         try:
@@ -132,7 +176,9 @@ class Rewriter:
                 if target.current or self._dry_run:
                     count("unchanged" if target.current else "pending")
                 else:
-                    room.acquire()
+                    for room in self._rooms:
+                        room.take(finish_writes)
+                    slots.acquire()
                     pool.submit(work, target)
             pool.shutdown()
         except BaseException:
@@ -153,7 +199,14 @@ class Rewriter:
                 return "vanished"
             if error.status == 403 and "cannot patch resource" in str(error):
                 raise missing_right("patch", served, name.namespace, scoped=bool(self._namespaces)) from None
-            self._fail(served, str(name), error)
+            if error.status == 404:
+                fix = f"{create_again([name.namespace])}, and then this command again"
+            else:
+                fix = (
+                    "let the webhook or policy that refuses it allow an update that changes nothing, "
+                    "or correct or delete the object"
+                )
+            self._fail(served, str(name), f"{error}; {fix}" if error.status < 500 else error)
             return "failed"
         return "unchanged" if reply["metadata"]["resourceVersion"] == target.version else "rewritten"
 
@@ -176,11 +229,14 @@ class Rewriter:
                 self._fail(served, f"{namespace}/*" if namespace else "*", f"cannot list them: {error}; try --etcd")
 
     def _stored(self, served: Served, is_stale: IsStale) -> Iterator[_Target]:
-        selection, opener = Selection((layout.stored_as(served.resource),), self._namespaces), Opener()
         for etcd in self._survey.etcds:
-            for resource, entry in chosen_entries(etcd, selection):
-                stale = is_stale(resource, opener.open(entry.key, entry.value, ())[0])
+            for entry, stale in self._entries(etcd, served, is_stale):
                 yield _Target(name_of(entry.key, etcd.prefix), str(entry.mod_revision), current=not stale)
+
+    def _entries(self, etcd: Etcd, served: Served, is_stale: IsStale | None) -> Iterator[tuple[Entry, bool]]:
+        selection, opener = Selection((layout.stored_as(served.resource),), self._namespaces), Opener()
+        for resource, entry in chosen_entries(etcd, selection):
+            yield entry, is_stale is None or is_stale(resource, opener.open(entry.key, entry.value, ())[0])
 
     def _fail(self, served: Served, name: str, problem: object) -> None:
         with self._lock:

@@ -11,7 +11,11 @@ from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.actions.reencrypt import Job, Result
 from kmsplugin.tool.actions.rewrite import missing_right
-from kmsplugin.tool.checks.rules import encryption, visibility
+from kmsplugin.tool.actions.switch_key import STAGING
+from kmsplugin.tool.checks.rules import encryption, next_event, visibility
+from kmsplugin.tool.checks.rules.objects import describe
+from kmsplugin.tool.etcd.inventory import take_inventory
+from kmsplugin.tool.etcd.opening import Opener
 from kmsplugin.tool.keys.admin import KeyAdmin
 from kmsplugin.tool.kube.client import ApiError
 from kmsplugin.tool.kube.leases import digest
@@ -19,12 +23,6 @@ from kmsplugin.tool.kube.lock import ClusterLock, LockHeld
 from kmsplugin.tool.output import format_duration, tell, wait_while
 
 FINISH = "`kmsplugin reencrypt`, with the same options, finishes the job."
-_STAGING = """each of the {count} apiservers has its own copy of a local keyring, so rotate in steps:
-  1. On this node:   kmsplugin key rotate --stage
-  2. To each other:  kmsplugin key export | ssh NODE kmsplugin key import
-  3. On every node:  kmsplugin check, until it passes
-  4. On every node:  kmsplugin key activate VERSION
-  5. On any node:    kmsplugin reencrypt --all"""
 _DAEMON_TIMEOUT = 30.0
 
 
@@ -98,6 +96,10 @@ def _finish_rewrite(job: Job) -> Result:
     """After a run that was cut short, or a rotation that was made in the backend itself."""
     for finding in encryption.able_to_follow(job.facts, job.options.chosen):
         raise KmsError(str(finding))
+    if job.facts.here.keys.upcoming:
+        for group in take_inventory(job.survey.etcds, job.options.chosen.scope, Opener(), lambda _: ()):
+            if fix := encryption.activate_staged(job.facts, group.protection.key_id):
+                raise KmsError(f"a rewrite would move {describe(group)} back to an older key", fix)
     job.names_from_etcd = job.survey.stores is not None  # So that only what is stale gets a request.
     if job.options.dry_run:
         return job.conclude(job.facts.here.keys.writes, job.rewrite(skip_current=True))
@@ -116,14 +118,17 @@ def _check(job: Job, admin: KeyAdmin) -> str:
         raise KmsError(f"cannot watch the apiservers: {facts.api_problem}; {fix}")
     for finding in encryption.able_to_follow(facts, job.options.chosen):
         raise KmsError(str(finding))
-    if admin.copied_by_hand and len(facts.apiservers) > 1:
-        raise KmsError(_STAGING.format(count=len(facts.apiservers)))
+    if admin.copied_by_hand and facts.nodes > 1:
+        raise KmsError(STAGING.format(count=facts.nodes))
+    for finding in next_event.of_down_nodes(facts) if admin.copied_by_hand else ():
+        raise KmsError(str(finding))
     for problem in job.survey.finder.unreachable.values():
         raise KmsError(problem)
     for server in facts.apiservers:
         if server.address is None:
             raise KmsError(str(visibility.out_of_reach(server)))
     _check_rights(job)
+    job.rewriter().measure_room(job.served)
     return keys.writes
 
 

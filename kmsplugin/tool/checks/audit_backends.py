@@ -1,22 +1,21 @@
 """Logs in to each backend once, and tries what the daemon will do with it."""
 
 import contextlib
-import secrets
 from collections.abc import Generator, Iterator
 from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
 
-from kmsplugin.daemon.backends import open_backend
+from kmsplugin.daemon.backends import backend_name, open_backend
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
 from kmsplugin.daemon.config.schema import BackendConfig, Config, RecoveryConfig
 from kmsplugin.daemon.core.backend import Backend, Kek, Listing
 from kmsplugin.daemon.core.backend_set import shared_id, unique_names
-from kmsplugin.daemon.core.monitor import CANNOT_DERIVE, PROBE_AAD
+from kmsplugin.daemon.core.monitor import try_key
 from kmsplugin.daemon.core.policy import Policy
 from kmsplugin.daemon.errors import KmsError, NoWritingKey
 from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.keys.opening import backend_name, open_admin
+from kmsplugin.tool.keys.opening import open_admin
 from kmsplugin.tool.output import counted
 
 MAX_KEY_AGE = timedelta(days=90)
@@ -71,9 +70,7 @@ def _check_keys(backend: Backend, listing: Listing, fix: str, *, writes: bool, h
             yield Finding("failed" if writes else "warning", "keys", str(kek), fix)
         return
     try:
-        plaintext = secrets.token_bytes(32)
-        if backend.unwrap(kek, backend.wrap(kek, plaintext, PROBE_AAD), PROBE_AAD) != plaintext:
-            raise KmsError("it returned different bytes from those that it wrapped")
+        try_key(backend, kek, hierarchy=False)
         yield Finding("proven", "round trip", f"{kek.id} wraps and unwraps")
     except KmsError as error:
         reader = "this is harmless if the backend is only allowed to decrypt; `kmsplugin verify` shows whether it can"
@@ -82,9 +79,7 @@ def _check_keys(backend: Backend, listing: Listing, fix: str, *, writes: bool, h
         return
     if hierarchy:
         try:
-            if not kek.derivable:
-                raise KmsError(CANNOT_DERIVE)
-            backend.derive(kek)
+            try_key(backend, kek, hierarchy=True)
             yield Finding("proven", "hierarchy", "derives the intermediate key")
         except KmsError as error:
             yield Finding("failed", "hierarchy", str(error), f"set key_hierarchy = false, or fix the backend: {fix}")

@@ -15,8 +15,9 @@ from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.errors import ConfigError, KmsError, quoted
 from kmsplugin.tool.checks.audit_backends import audit_backends
 from kmsplugin.tool.checks.audit_files import audit_files, audit_socket
-from kmsplugin.tool.checks.facts import DaemonKeys, ThisNode
+from kmsplugin.tool.checks.facts import DaemonKeys, Facts, ThisNode
 from kmsplugin.tool.checks.node_setup import NodeSetup
+from kmsplugin.tool.checks.rules import next_event
 from kmsplugin.tool.checks.rules import node as node_rules
 from kmsplugin.tool.checks.rules.objects import RESTORE_KEY
 from kmsplugin.tool.client import DaemonClient, NotConnected, ask_to_refresh, version_mismatch
@@ -76,16 +77,21 @@ def _daemon(address: SocketAddress, report: Report | KmsError, key_id: str | Non
     for warning in report.warnings:
         if any(quoted(missing) in warning for missing in report.missing_key_ids):
             yield Finding("failed", "daemon", warning, RESTORE_KEY)
-        else:
+        elif warning != report.restart_problem:
             yield Finding("warning", "daemon", warning, "see the daemon's log")
     if mismatch := version_mismatch(report):
         yield Finding("warning", "daemon", mismatch, "once nothing else fails here, restart the daemon")
+    with contextlib.suppress(KmsError):
+        restart = list(next_event.of_restart(Facts(ThisNode(keys=keys), restart=DaemonClient(address).try_restart())))
+        if restart:
+            yield from (replace(finding, topic="daemon") for finding in restart)
+            return
     if key_id and report.key_id not in ("", key_id):
         yield Finding(
             "warning",
             "daemon",
             f"it encrypts with {report.key_id}, and this config gives {key_id}",
-            "reload the daemon",
+            "check that --config names the daemon's own config",
         )
     elif report.state == "ok":
         yield Finding("proven", "daemon", f"serves {report.key_id} on {address}")

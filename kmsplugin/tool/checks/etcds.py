@@ -31,6 +31,8 @@ class EtcdFlags:
             password = read_secret(self.password_file, "--etcd-password-file").value
         elif self.user and ":" in self.user:
             raise ConfigError("--etcd-user takes the name alone; put the password in --etcd-password-file")
+        if self.password_file and not user:
+            raise ConfigError("--etcd-password-file needs --etcd-user")
         if not password:
             user, _, password = user.partition(":")
         if user and not password:

@@ -3,11 +3,14 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Literal
 
-from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.inventory import ObjectGroup
+from kmsplugin.tool.finding import Finding
+from kmsplugin.tool.kube.discovery import Served
 from kmsplugin.tool.kube.leases import digest
 
 
@@ -40,6 +43,10 @@ class DaemonKeys:
             tuple(filter(None, readers)),
             report.key_active_seconds,
         )
+
+    @classmethod
+    def after(cls, restart: RestartReport) -> "DaemonKeys":
+        return cls(restart.key_id, frozenset(key.id for backend in restart.backends for key in backend.keys))
 
     def on_the_way_to(self, later: "DaemonKeys") -> "DaemonKeys":
         """What other nodes can count on, whether or not this daemon has been changed to `later` by then."""
@@ -88,7 +95,9 @@ class Storage:
     foreign: str = ""  # The sign that they are another cluster's, or a copy.
     leases: int = 0  # Apiservers' Leases in them, live or not.
     live_leases: int = 0
-    absent: Sequence[str] = ()  # Resources of which the cluster has objects, and they have none.
+    # Resources of which the cluster has objects, and they have none. None if no apiserver said what it has.
+    absent: Sequence[str] | None = ()
+    prefix: str = "/registry/"
 
 
 @dataclass(frozen=True)
@@ -104,6 +113,8 @@ class ThisNode:
     plugin_key_ids: Mapping[str, str] = field(default_factory=dict)
     plugin_problems: Mapping[str, str] = field(default_factory=dict)
     mount_problems: Sequence[tuple[str, str]] = ()  # Each with its fix.
+    # What would make a restarted apiserver or a rebooted node run something else than this, each with its fix.
+    start_problems: Sequence[tuple[str, str]] = ()
 
 
 @dataclass(frozen=True)
@@ -113,13 +124,25 @@ class Facts:
     api_problem: str = ""  # Why the apiservers could not be asked.
     storage: Storage = Storage()
     groups: Sequence[ObjectGroup] = ()  # Decrypted with the providers and keys of `here`.
-    down: Sequence[str] = ()  # Control-plane nodes with no live apiserver. Only a rollout asks.
+    down: Sequence[str] = ()  # The other control-plane nodes that have no live apiserver.
+    down_problem: str = ""  # Why that list may be incomplete.
+    stopped_here: bool = False  # This node is set up with an apiserver, which is not live.
     api_down: bool = False  # The API's problem is that it gave no answer, and not that it refused us.
+    # The rest is gathered along with the objects.
+    restart: RestartReport | Literal["unsupported"] | None = None  # None if the keys are not a running daemon's.
+    upgrade: Sequence[Finding] = ()  # What is wrong with the manifest that the installer would make next.
+    namespaces: frozenset[str] | None = None
+    served: Sequence[Served] | None = None
 
     @property
     def local(self) -> Apiserver | None:
         """This node's apiserver, if it is live."""
         return next((server for server in self.apiservers if server.local), None)
+
+    @property
+    def nodes(self) -> int:
+        """How many control-plane nodes there are, whether live or not."""
+        return len(self.apiservers) + len(self.down) + self.stopped_here
 
     @cached_property
     def key_ids(self) -> dict[str, str]:

@@ -62,7 +62,9 @@ class LocalKnowledge:
 
     def _apiserver(self, name: str, observation: Observation) -> Apiserver:
         local = self._is_process(observation) if self.node and self.node.process else name == socket.gethostname()
-        record = next((record for record in self.records if is_about(record, observation)), None)
+        # One run can have two records: one under its address, from before it had a Lease, and one under its host name.
+        about = (record for record in self.records if is_about(record, observation))
+        record = max(about, key=lambda record: record.time, default=None)
         rules, source = self._rules(observation, local, record)
         return Apiserver(
             name,
@@ -86,11 +88,13 @@ class LocalKnowledge:
                 return file.rules, f"it shows the digest of {file.path}"
         if observation.file_digest is None and not observation.transforms:
             running = self._running_flags() if local else None
-            if observation.version >= _SHOWS_FILE or (running is not None and ENCRYPTION_FLAG not in running):
+            if (observation.version >= _SHOWS_FILE and not observation.metrics_disabled) or (
+                running is not None and ENCRYPTION_FLAG not in running
+            ):
                 return NO_ENCRYPTION, "it has no EncryptionConfiguration"
         if local and observation.file_digest is None and (own := self._unchanged_file(observation)):
             return own.rules, f"{own.path} has not changed since it was loaded"
-        if record and record.reloaded == observation.reloaded and (rules := recorded_rules(record)) is not None:
+        if record and _same_file(record, observation) and (rules := recorded_rules(record)) is not None:
             return rules, f"`kmsplugin check` on {record.host} recorded them"
         return None, ""
 
@@ -139,11 +143,23 @@ def record_of(host: str, observation: Observation, rules: Rules | None, keys: Da
             }
         ),
         keys=StoredKeys(keys.writes, keys.holds, keys.upcoming),
+        file_digest=observation.file_digest,
     )
 
 
 def is_about(record: NodeRecord, observation: Observation) -> bool:
-    return same_start(record.started, observation.started) and record.identity in (None, observation.identity)
+    return (
+        bool(record.started)
+        and same_start(record.started, observation.started)
+        and record.identity in (None, observation.identity)
+    )
+
+
+def _same_file(record: NodeRecord, observation: Observation) -> bool:
+    """Whether the apiserver still has the file that it had when the record was written."""
+    if record.file_digest and observation.file_digest:
+        return record.file_digest == observation.file_digest
+    return record.reloaded == observation.reloaded and (bool(observation.reloaded) or not observation.metrics_disabled)
 
 
 def recorded_rules(record: NodeRecord) -> Rules | None:
@@ -164,3 +180,17 @@ def recorded_keys(record: NodeRecord, observation: Observation) -> DaemonKeys | 
         return DaemonKeys(record.keys.writes, record.keys.holds, record.keys.upcoming)
     # Its apiserver has switched keys since, so what the record says about the present and the next key is out of date.
     return DaemonKeys(holds=record.keys.holds)
+
+
+def down_nodes(live: Sequence[Lease], leases: Sequence[Lease], node_names: Sequence[str], this_host: str) -> list[str]:
+    """The other control-plane nodes with no live apiserver. A Lease outlives its apiserver by an hour; a Node stays."""
+
+    def short(name: str) -> str:
+        return name.lower().partition(".")[0]
+
+    dead = {lease.host for lease in leases} - {lease.host for lease in live} - {this_host}
+    known = {short(host) for host in (*(lease.host for lease in leases), this_host)}
+    unmatched = [name for name in node_names if short(name) not in known]
+    # Some clouds give Nodes other names than their hosts have. Then only the number of Nodes tells anything.
+    named_alike = len(unmatched) < len(node_names)
+    return sorted({*dead, *(unmatched if named_alike or (len(unmatched) > len(live) and not dead) else ())})

@@ -1,10 +1,13 @@
 """Reads this node's EncryptionConfiguration, asks its daemon for its keys, and decrypts with the two."""
 
+import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kmsplugin.daemon.address import SocketAddress
+from kmsplugin.daemon.config.schema import Config
 from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.errors import ConfigError, KmsError, Unavailable
 from kmsplugin.daemon.formats import keyid
@@ -17,8 +20,10 @@ from kmsplugin.tool.encryption.rules import NO_ENCRYPTION, EncryptionFile
 from kmsplugin.tool.etcd.opening import Opener
 from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.etcd.values import Provider
+from kmsplugin.tool.node import systemd
 from kmsplugin.tool.node.find import Node, means_daemon, options_of
 from kmsplugin.tool.node.flags import mount_problems
+from kmsplugin.tool.node.manifest import other_manifests
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG
 
 
@@ -37,7 +42,13 @@ class NodeSetup:
         """Without `path`, the file is the one that the node's apiserver is set up with."""
         named, path = path is not None, path or (node.settings.file_of(ENCRYPTION_FLAG) if node else None)
         report = _refresh(key_source)
-        setup = cls(ThisNode(keys=_keys(report)), None, key_source, node, report)
+        setup = cls(
+            ThisNode(keys=_keys(report), start_problems=list(_start_problems(node, daemon))),
+            None,
+            key_source,
+            node,
+            report,
+        )
         if path is None:
             unknown = "no EncryptionConfiguration was found on this machine"
             return setup._with(rules=NO_ENCRYPTION) if node else setup._with(problem=unknown)
@@ -51,7 +62,11 @@ class NodeSetup:
 
     def with_file(self, data: bytes, path: Path, daemon: SocketAddress) -> "NodeSetup":
         """The same node and keys, with `data` as the file at `path`."""
-        setup, node, endpoints = replace(self, here=ThisNode(keys=self.here.keys), file=None), self.node, []
+        setup, node, endpoints = (
+            replace(self, here=ThisNode(keys=self.here.keys, start_problems=self.here.start_problems), file=None),
+            self.node,
+            [],
+        )
 
         def is_ours(endpoint: str) -> bool:
             ours = means_daemon(node, endpoint, daemon)
@@ -67,6 +82,9 @@ class NodeSetup:
         if node and ENCRYPTION_FLAG in node.settings.flags:
             setup = setup._with(mount_problems=list(mount_problems(node, daemon, endpoints)))
         return setup._with_plugins()
+
+    def with_start_problem(self, problem: str, fix: str) -> "NodeSetup":
+        return self._with(start_problems=[*self.here.start_problems, (problem, fix)])
 
     def refreshed(self) -> "NodeSetup":
         report = _refresh(self.key_source)
@@ -119,6 +137,20 @@ class NodeSetup:
 
     def _with(self, **facts: Any) -> "NodeSetup":
         return replace(self, here=replace(self.here, **facts))
+
+
+def _start_problems(node: Node | None, daemon: SocketAddress) -> Iterator[tuple[str, str]]:
+    if node and daemon.is_at(Config().address) and systemd.installed() and systemd.active() and not systemd.enabled():
+        yield (
+            "kmsplugin.service is running but not enabled, so it would not start after a reboot",
+            "run `systemctl enable kmsplugin`",
+        )
+    for path in other_manifests(node.settings) if node else ():
+        command = shlex.join(["mv", "--backup=numbered", str(path), str(path.absolute().parent.parent)])
+        yield (
+            f"{path} is also an apiserver's manifest, and the kubelet may run it instead",
+            f"move it out of that folder: `{command}`",
+        )
 
 
 def _refresh(key_source: KeySource) -> Report | NoDaemon:

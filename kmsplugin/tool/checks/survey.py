@@ -8,14 +8,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Literal
 
 from kmsplugin.daemon.address import SocketAddress
+from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.tool.checks.etcds import EtcdFlags, Stores, open_stores
 from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, EtcdCluster, Facts, Storage
-from kmsplugin.tool.checks.identify import LocalKnowledge, record_of
+from kmsplugin.tool.checks.identify import LocalKnowledge, down_nodes, record_of
 from kmsplugin.tool.checks.node_setup import NodeSetup
-from kmsplugin.tool.client import KeySource
+from kmsplugin.tool.checks.upgrade import upgrade_problems
+from kmsplugin.tool.client import DaemonClient, KeySource, UnknownCall
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.client import Etcd
 from kmsplugin.tool.etcd.inventory import take_inventory
@@ -24,7 +27,7 @@ from kmsplugin.tool.etcd.resources import Resource, Selection
 from kmsplugin.tool.kube import leases
 from kmsplugin.tool.kube.apiservers import ApiserverFinder, Observation
 from kmsplugin.tool.kube.client import ApiError, Kube, Unreachable
-from kmsplugin.tool.kube.discovery import control_plane_nodes
+from kmsplugin.tool.kube.discovery import control_plane_nodes, served_resources
 from kmsplugin.tool.kube.kubeconfig import KubeAccess
 from kmsplugin.tool.kube.leases import Lease, LeaseWatch
 from kmsplugin.tool.kube.records import LEASE, NodeRecord, annotate, encode, read_records
@@ -83,12 +86,20 @@ class Survey:
         if self.stores and not self.stores.named_by_node:
             self.node, self.stores.foreign = None, ""
 
-    def setup(self, key_source: KeySource, path: Path | None = None) -> NodeSetup:
-        """With the file in use, unless `path` names another."""
-        path = path or self.where.encryption_config
-        if path is None and self.node and (found := self.node.settings.file_of(ENCRYPTION_FLAG)):
-            tell(f"Found the EncryptionConfiguration {found}.")
-        return NodeSetup.gather(path, self.node, self._daemon, key_source)
+    def setup(self, key_source: KeySource, proposed: Path | None = None) -> NodeSetup:
+        """With the file in use, unless another is proposed."""
+        named, own = self.where.encryption_config, self.node.settings.file_of(ENCRYPTION_FLAG) if self.node else None
+        if own and not (proposed or named):
+            tell(f"Found the EncryptionConfiguration {own}.")
+        setup = NodeSetup.gather(proposed or named, self.node, self._daemon, key_source)
+        if self.node and named and not proposed and not _same_content(named, own):
+            problem = (
+                f"{self.node.settings.source} gives the apiserver {own or 'no EncryptionConfiguration'}, not {named}"
+            )
+            return setup.with_start_problem(
+                problem, "leave --encryption-config out, or ask with --next-encryption-config"
+            )
+        return setup
 
     @cached_property
     def kube(self) -> Kube:
@@ -117,48 +128,71 @@ class Survey:
         wait_for_leases: bool = True,
         also: Sequence[NodeSetup] = (),
     ) -> Facts:
-        """Everything but the objects.
+        """Gathers everything but the objects.
 
-        If `wait_for_leases`, a Lease that looks dead is given time to show that it is not.
-
-        An apiserver that shows its file's digest is also matched against the files in `also`.
+        With `wait_for_leases`, a Lease that looks dead is given time to show that it is not. An apiserver that shows
+        its file's digest is also matched against the files in `also`.
         """
         problems = [KmsError(self._api_aside)] if self._api_aside else []
         live, apiservers, storage = list[Lease](), list[Apiserver](), Storage()
         with self._noting(problems):
-            live = (
-                []
-                if problems
-                else self._watch.live(lambda: leases.from_api(self.kube), wait_for_leases=wait_for_leases)
-            )
+            if not problems:
+                live = self._watch.live(lambda: leases.from_api(self.kube), wait_for_leases=wait_for_leases)
+        every = self._watch.latest if live else []
         if self.stores is not None:
             storage, live = self._storage(self.stores, current, live, wait_for_leases)
         with self._noting(problems):
             apiservers = [] if self._api_aside else self._apiservers(live, current, [*filter(None, [proposed]), *also])
         if self.stores is not None and storage.leases and not storage.named_by_node:
             storage = replace(storage, absent=self._absent(self.stores))
-        apiservers = apiservers or [Apiserver(lease.host) for lease in live]
-        return _with_problem(Facts((proposed or current).here, apiservers, storage=storage), problems)
+        host, node_names, unlisted = socket.gethostname(), list[str](), list[KmsError]()
+        with self._noting(unlisted):
+            node_names = [] if problems else control_plane_nodes(self.kube)
+        stopped = self.node is not None and self.node.process is None and all(lease.host != host for lease in live)
+        return Facts(
+            (proposed or current).here,
+            apiservers or [Apiserver(lease.host) for lease in live],
+            api_problem=problems[0].cause if problems else "",
+            api_down=bool(problems) and isinstance(problems[0], Unreachable),
+            storage=storage,
+            down=down_nodes(live, every or self._etcd_watch.latest, node_names, host if self.node else ""),
+            down_problem=unlisted[0].cause if unlisted else "",
+            stopped_here=stopped,
+        )
 
     def scan(self, facts: Facts, setup: NodeSetup, selection: Selection | None, opener: Opener) -> Facts:
-        """Look first: what is written after the look is written as the look saw."""
+        """Adds the objects, and what a restart or an upgrade would run. Look first, since later writes follow that."""
         groups = take_inventory(self.etcds, selection, opener, setup.providers_of)
-        return replace(facts, groups=groups, storage=replace(facts.storage, clusters=self._clusters()))
+        facts = replace(facts, groups=groups, storage=replace(facts.storage, clusters=self._clusters()))
+        if isinstance(setup.key_source, DaemonClient) and isinstance(setup.report, Report):
+            facts = replace(facts, restart=_try_restart(setup.key_source))
+        if self.node and not facts.api_problem:
+            facts = replace(facts, upgrade=list(upgrade_problems(self.node.settings, self.kube, self._daemon)))
+        return self._with_names(facts)
 
-    def with_down_nodes(self, facts: Facts) -> Facts:
-        """Adds the control-plane nodes, other than this one, whose apiserver is not alive."""
-        if facts.api_problem:
-            return facts
+    def _with_names(self, facts: Facts) -> Facts:
+        """Adds which namespaces and resources exist, where that could explain something.
 
-        problems, down = list[KmsError](), set[str]()
-        with self._noting(problems):
-            # A Lease outlives its apiserver by an hour. A Node stays, but may have another name than its host.
-            alive = {name for each in facts.apiservers for name in each.name.split(" or ")} | {socket.gethostname()}
-            down = {lease.host for lease in leases.from_api(self.kube)} - alive
-            nodes = control_plane_nodes(self.kube)
-            if not down and len(nodes) > len(facts.apiservers) + all(not each.local for each in facts.apiservers):
-                down = set(nodes) - alive
-        return _with_problem(replace(facts, down=sorted(down)), problems)
+        A sound cluster needs neither.
+        """
+        rules = facts.here.rules
+        stale = [
+            group
+            for group in facts.groups
+            if group.protection.key_id != facts.here.keys.writes
+            and (group.protection.key_id or rules is None or rules.encrypts(group.resource))
+        ]
+        if stale:
+            keys = (entry.key for etcd in self.etcds for entry in etcd.scan(f"{etcd.prefix}namespaces/"))
+            facts = replace(
+                facts, namespaces=frozenset(key.rpartition(b"/")[2].decode(errors="replace") for key in keys) or None
+            )
+        known = {*layout.BUILT_IN, *(group.resource for group in facts.groups if group not in stale)}
+        named = [*(rules.resources if rules else ()), *(group.resource for group in stale)]
+        if not facts.api_problem and not all(any(map(name.covers, known)) for name in named):
+            with contextlib.suppress(KmsError):
+                facts = replace(facts, served=served_resources(self.kube))
+        return facts
 
     def record(self, facts: Facts, keys: DaemonKeys) -> None:
         """Leaves in the cluster what only this node can know, for the other nodes' checks."""
@@ -166,8 +200,12 @@ class Survey:
             return
 
         observation = next(each for each in self.observations if each.started == local.started)
+        if isinstance(restart := facts.restart, RestartReport) and restart.changed_settings:
+            keys = keys.on_the_way_to(DaemonKeys.after(restart))
+        # Until its Lease exists, an apiserver is known by its address. Later records must replace this one.
+        host = socket.gethostname() if local.name == local.address else local.name
         try:
-            annotate(self.kube, encode(record_of(local.name, observation, local.rules, keys)))
+            annotate(self.kube, encode(record_of(host, observation, local.rules, keys)))
         except KmsError as error:
             tell(f"Could not record this node's state for the other nodes' checks: {error}")
 
@@ -187,7 +225,9 @@ class Survey:
         try:
             yield
         except KmsError as error:
-            if isinstance(error, ConfigError) and (self.where.kube.kubeconfig or self.where.servers):
+            if isinstance(error, ConfigError) and (
+                self.where.kube.kubeconfig or self.where.kube.context or self.where.servers
+            ):
                 raise
             problems.append(error)
 
@@ -215,25 +255,46 @@ class Survey:
         else:
             live = self._etcd_watch.live(read, wait_for_leases=wait_for_leases and not api_leases)
             foreign = stores.foreign or (f"it lacks what {self.kube.server} has just written" if api_leases else "")
-        seen = Storage(self._clusters(), stores.unread, stores.named_by_node, foreign, len(stored), len(live))
+        seen = Storage(
+            self._clusters(),
+            stores.unread,
+            stores.named_by_node,
+            foreign,
+            len(stored),
+            len(live),
+            prefix=stores.etcds[0].prefix,
+        )
         return seen, api_leases or live
 
-    def _absent(self, stores: Stores) -> list[str]:
+    def _absent(self, stores: Stores) -> list[str] | None:
         """--etcd-servers-overrides can send any built-in resource to another etcd, and only the node's flags say so."""
-        names = _ALWAYS_STORED.union(*(observation.stores for observation in self.observations))
-        return [
+        counted = frozenset[str]().union(*(observation.stores for observation in self.observations))
+        absent = [
             str(resource)
             for resource in layout.BUILT_IN
-            if str(resource) in names
+            if str(resource) in counted | _ALWAYS_STORED
             and not any(next(etcd.scan(etcd.prefix + layout.folder_of(resource)), None) for etcd in stores.etcds)
         ]
+        return absent if absent or counted else None
 
     def _clusters(self) -> list[EtcdCluster]:
         return [EtcdCluster(etcd.endpoint, f"{etcd.cluster_id:x}", etcd.revision) for etcd in self.etcds]
 
 
-def _with_problem(facts: Facts, problems: Sequence[KmsError]) -> Facts:
-    if not problems:
-        return facts
-    first = problems[0]
-    return replace(facts, api_problem=first.cause, api_down=isinstance(first, Unreachable))
+def _try_restart(daemon: DaemonClient) -> RestartReport | Literal["unsupported"]:
+    try:
+        return daemon.try_restart()
+    except UnknownCall:
+        return "unsupported"
+    except KmsError as error:
+        return RestartReport(config_problem=f"the trial of a restart did not finish: {error}")
+
+
+def _same_content(one: Path, other: Path | None) -> bool:
+    """True too if that cannot be told, as for a user who may read only the copy that they have named."""
+    try:
+        return other is not None and one.read_bytes() == other.read_bytes()
+    except PermissionError:
+        return True
+    except OSError:
+        return False

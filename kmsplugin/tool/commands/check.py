@@ -14,12 +14,12 @@ from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.checks import rules
 from kmsplugin.tool.checks.facts import Apiserver, EtcdCluster, Facts
 from kmsplugin.tool.checks.rows import Row, rows_of
-from kmsplugin.tool.checks.rules import visibility
+from kmsplugin.tool.checks.rules import encryption, visibility
 from kmsplugin.tool.checks.rules.encryption import ALL_ENCRYPTED
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.client import DaemonClient, KeySource
 from kmsplugin.tool.commands.cluster_options import with_cluster
-from kmsplugin.tool.commands.options import command, file_option, json_option
+from kmsplugin.tool.commands.options import command, file_option, json_option, refuse_flags
 from kmsplugin.tool.commands.reports import print_rows
 from kmsplugin.tool.finding import Finding, all_proven, print_findings, tally
 from kmsplugin.tool.keys.opening import opened_keys
@@ -63,6 +63,7 @@ class Evidence:
     key_ids: dict[str, int]
     resources: list[Row]
     findings: list[Finding]
+    unmatched: list[str]  # Names in this node's file that the apiserver does not serve.
 
 
 @command("kmsplugin check --next-encryption-config new.yaml")
@@ -85,13 +86,19 @@ def check(
 
     Exits with 0 only if all of that is proven.
     """
-    config = ConfigSource(next_config).load() if next_config else None
+    if next_config:
+        refuse_flags("--next-config names the keys", keyring=source.keyring)
+    config = ConfigSource(next_config).load() if next_config else source.load() if source.keyring else None
     address = source.address()
     if config is not None and source.socket is None and not config.address.is_at(address):
         raise KmsError(f"{next_config} moves the socket from {address}, where the apiserver looks, to {config.address}")
     with opened_keys(config) if config else contextlib.nullcontext() as next_keys:
         result = _gather(
-            Survey(where, address, any_process=True), DaemonClient(address), next_encryption_config, next_keys
+            Survey(where, address, any_process=True),
+            DaemonClient(address),
+            next_encryption_config,
+            next_keys,
+            change=bool(next_config or next_encryption_config),
         )
     if as_json:
         print_json(result, ok=result.ok)
@@ -100,19 +107,22 @@ def check(
     return 0 if result.ok else 1
 
 
-def _gather(survey: Survey, daemon: KeySource, next_file: Path | None, next_keys: KeySource | None) -> Evidence:
+def _gather(
+    survey: Survey, daemon: KeySource, next_file: Path | None, next_keys: KeySource | None, *, change: bool
+) -> Evidence:
+    """Without `change`, the cluster as it is must pass with `next_keys` in place of the daemon's."""
     time = datetime.now(UTC).replace(microsecond=0)
     survey.open_etcds()
     current = survey.setup(daemon)
     proposed = survey.setup(next_keys or daemon, next_file) if next_file or next_keys else None
     judged = proposed or current
     facts = survey.scan(survey.look(current, proposed), judged, ALL_ENCRYPTED.scope, judged.opener())
-    findings = rules.check_change(facts) if proposed else rules.check(facts)
+    findings = rules.check_change(facts) if change else rules.check(facts)
     ok, keys = all_proven(findings), current.here.keys
     if not facts.storage.foreign:
-        survey.record(facts, keys.on_the_way_to(facts.here.keys) if ok else keys)
+        survey.record(facts, keys.on_the_way_to(facts.here.keys) if ok and change else keys)
     rows = rows_of(facts, lambda resource: ALL_ENCRYPTED.covers(facts, resource), None)
-    if proposed:
+    if change:
         # What is under an old key does not speak against a change, unless it would not open.
         rows = [
             replace(row, offending=row.unopenable, offenders=row.offenders if row.unopenable else []) for row in rows
@@ -122,13 +132,14 @@ def _gather(survey: Survey, daemon: KeySource, next_file: Path | None, next_keys
         time,
         __version__,
         socket.gethostname(),
-        proposed is not None,
+        change,
         facts.here.keys.writes or None,
         list(facts.storage.clusters),
         [ApiserverEvidence.of(facts, server) for server in facts.apiservers],
         dict(sum((Counter(row.key_ids) for row in rows), Counter[str]())),
         rows,
         findings,
+        list(map(str, encryption.unmatched(facts))),
     )
 
 
@@ -141,6 +152,8 @@ def _print(result: Evidence) -> None:
         say(f"Apiserver: {', '.join(about)}")
     print_rows(result.resources)
     print_findings(result.findings)
+    for name in result.unmatched:
+        say(f"Note: the EncryptionConfiguration names {name}, which matches nothing that the apiserver serves.")
     if result.ok:
         say("OK: this node can safely make the change now." if result.change else "OK: all is proven.")
     else:

@@ -32,6 +32,7 @@ def with_cluster(*, rewrites: bool = False) -> Callable[[Command], Command]:
             "--etcd",
             "--endpoints",
             metavar="URL",
+            multiple=True,
             # Where the flag changes what a command does, a variable that was set for etcdctl must not.
             envvar=None if rewrites else "ETCDCTL_ENDPOINTS",
             show_envvar=not rewrites,
@@ -66,7 +67,9 @@ def with_cluster(*, rewrites: bool = False) -> Callable[[Command], Command]:
 
             login = take("cacert", "cert", "key", "user", "password_file")
             where = ClusterFlags(
-                EtcdFlags(given.pop("etcd"), prefix=given.pop("etcd_prefix"), **login),
+                EtcdFlags(
+                    ",".join(urls) if (urls := given.pop("etcd")) else None, prefix=given.pop("etcd_prefix"), **login
+                ),
                 KubeAccess(**take("kubeconfig", "context", "qps", "parallel")),
                 encryption_config=given.pop("in_use"),
                 **take("servers", "manifest"),

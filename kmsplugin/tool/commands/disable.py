@@ -8,7 +8,7 @@ from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.tool.actions.providers.change import change_providers
 from kmsplugin.tool.actions.providers.situation import Request
 from kmsplugin.tool.checks.survey import ClusterFlags
-from kmsplugin.tool.client import DaemonClient
+from kmsplugin.tool.client import daemon_of
 from kmsplugin.tool.commands.options import command, file_option
 from kmsplugin.tool.commands.rollout_options import report_outcome, rollout_options
 
@@ -36,7 +36,7 @@ def disable(
     if back_to and plaintext:
         raise click.UsageError("Give either --to or --plaintext.")
     request = Request(False, source.address(), back_to=back_to, plaintext=plaintext)
-    outcome = change_providers(request, where, DaemonClient(request.daemon), wait, dry_run=dry_run)
+    outcome = change_providers(request, where, daemon_of(source), wait, dry_run=dry_run)
     return report_outcome(
         outcome, "no apiserver uses kmsplugin, and no object is under it. Keep its keys for your backups.", as_json
     )

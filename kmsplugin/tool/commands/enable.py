@@ -2,13 +2,15 @@
 
 import contextlib
 
-from kmsplugin.daemon.config.load import DEFAULT_PATH, ConfigSource
+import click
+
+from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.actions.providers.change import change_providers
 from kmsplugin.tool.actions.providers.situation import Request
 from kmsplugin.tool.checks.survey import ClusterFlags
-from kmsplugin.tool.client import DaemonClient, KeySource, NotConnected, ask_to_refresh
-from kmsplugin.tool.commands.options import command, resources_option
+from kmsplugin.tool.client import DaemonClient, KeySource, NotConnected, ask_to_refresh, daemon_of
+from kmsplugin.tool.commands.options import Parsed, command
 from kmsplugin.tool.commands.rollout_options import report_outcome, rollout_options
 from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.keys.opening import opened_keys
@@ -17,7 +19,14 @@ from kmsplugin.tool.output import tell
 
 
 @command("kmsplugin enable --resource configmaps")
-@resources_option
+@click.option(
+    "--resource",
+    "resources",
+    type=Parsed("resource", lambda name: Resource.parse(name.lower())),
+    multiple=True,
+    help="Also encrypt this resource, such as configmaps, cm, tokens.example.com, '*.example.com' or '*.*'. "
+    "Can be repeated.",
+)
 @rollout_options
 def enable(
     source: ConfigSource,
@@ -43,8 +52,8 @@ def enable(
 
 def _started_daemon(source: ConfigSource, stack: contextlib.ExitStack, *, dry_run: bool) -> KeySource:
     """Enables and starts the daemon's systemd unit, if that is what serves this socket."""
-    daemon = DaemonClient(source.address())
-    if source != ConfigSource() or source.path not in (None, DEFAULT_PATH) or not systemd.installed():
+    daemon = daemon_of(source)
+    if not systemd.serves(source):
         return daemon
     if not isinstance(ask_to_refresh(daemon.address), NotConnected):
         if systemd.active() and not systemd.enabled() and not dry_run:

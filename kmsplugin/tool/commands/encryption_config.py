@@ -6,7 +6,14 @@ import click
 
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import with_config
-from kmsplugin.tool.commands.options import command, file_option, kubeconfig_options, manifest_option, resources_option
+from kmsplugin.tool.commands.options import (
+    command,
+    file_option,
+    kubeconfig_options,
+    manifest_option,
+    refuse_flags,
+    resources_option,
+)
 from kmsplugin.tool.encryption import document, edit
 from kmsplugin.tool.etcd.resources import SECRETS, Resource
 from kmsplugin.tool.kube.client import Kube
@@ -53,6 +60,9 @@ def encryption_config(
     """
     if read_only + off + (no_identity or drop_old) > 1:
         raise click.UsageError("--read-only and --off cannot be combined with each other, --drop-old or --no-identity.")
+    refuse_flags("encryption-config reads no keys", keyring=source.keyring)
+    if crd_selector is None:
+        refuse_flags("only --crd-selector needs the API", kubeconfig=kubeconfig, context=context)
     chosen = list(resources or (SECRETS,))
     if crd_selector is not None:
         chosen += labelled_crds(Kube(KubeAccess(kubeconfig, context)), crd_selector)
@@ -61,7 +71,7 @@ def encryption_config(
         document.read(existing) if existing else [],
         chosen,
         address,
-        options_of(find_node(manifest, address, existing) if existing else None),
+        options_of(find_node(manifest, address, existing) if existing or manifest else None),
         name=name,
         mode="read" if read_only else "off" if off else "write",
         identity=not no_identity,

@@ -1,6 +1,7 @@
 """`kmsplugin key import`."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 import click
@@ -12,7 +13,7 @@ from kmsplugin.daemon.files import read_text, read_text_from
 from kmsplugin.daemon.options import FILE, with_config
 from kmsplugin.tool.client import ask_to_refresh
 from kmsplugin.tool.commands.options import backend_option, command, json_option, recovery_keys_option
-from kmsplugin.tool.keys.opening import keyring_admin
+from kmsplugin.tool.keys.opening import keyring_admin, refuse_to_displace
 from kmsplugin.tool.output import counted, print_json, say, tell
 
 
@@ -41,7 +42,7 @@ def key_import(
     config = source.load()
     text, origin = _read(file)
     merged, sealed = keyring_admin(config, number, recovery_keys).import_keys(
-        text, origin, seal=tpm, with_retired=retired
+        text, origin, seal=tpm, with_retired=retired, confirm=partial(refuse_to_displace, config, number)
     )
     active = next((kek for kek in merged.ring.keks if kek.version == merged.ring.active), None)
     added, left_out = [KeyReport.of(each.kek, active) for each in merged.added], [e.kek.id for e in merged.retired]

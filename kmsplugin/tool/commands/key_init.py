@@ -8,7 +8,7 @@ from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.commands.announce import announce
 from kmsplugin.tool.commands.options import backend_option, command, json_option, token_option
-from kmsplugin.tool.keys.opening import keyring_admin, opened_admin
+from kmsplugin.tool.keys.opening import keyring_admin, opened_admin, refuse_to_displace
 
 
 @command("kmsplugin key init --token-file ~/.vault-token")
@@ -26,6 +26,7 @@ def key_init(source: ConfigSource, tpm: bool, number: int, token_file: Path | No
     with `key export` and `key import`.
     """
     config = source.load()
+    refuse_to_displace(config, number)
     with opened_admin(config, token_file, number) as admin:
         kek = keyring_admin(config, number).init(seal=True) if tpm else admin.init()
         announce(config, admin, kek, "Created", as_json)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from kmsplugin.daemon.backends import open_backend
 from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.config.schema import VaultConfig
 from kmsplugin.daemon.core.backend_set import unique_names
 from kmsplugin.daemon.core.report import BackendReport, KeyReport
-from kmsplugin.daemon.errors import KmsError, NoWritingKey
+from kmsplugin.daemon.errors import ConfigError, KmsError, NoWritingKey
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.commands.options import command, json_option, token_option
 from kmsplugin.tool.keys.opening import rejected_pins, with_token
@@ -24,6 +25,8 @@ def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> in
     It asks the backends themselves, so the daemon need not be running. Exits with 1 if a backend fails.
     """
     config = source.load()
+    if token_file and not any(isinstance(backend, VaultConfig) for backend in config.backend):
+        raise ConfigError("--token-file is for a Vault backend, and the config has none")
     pins = rejected_pins(config)
     backends = [open_backend(with_token(backend, token_file), pins) for backend in config.backend]
     reports: list[BackendReport] = []

@@ -67,7 +67,9 @@ def key_retire(
             if old:
                 tell(f"Note: {file} has {counted(old, 'old revision')} under this key. A restore does not read them.")
         key_source: KeySource = DaemonClient(config.address)
-        if not isinstance(ask_to_refresh(config.address), Report):
+        # The daemon on this socket may be another cluster's, and its keys must not stand in for those of this config.
+        report, listed = ask_to_refresh(config.address), {kek.id for kek in admin.list_keys().keys}
+        if not isinstance(report, Report) or listed.isdisjoint(key.id for each in report.backends for key in each.keys):
             backends = tuple(with_token(backend, token_file) for backend in config.backend)
             key_source = stack.enter_context(opened_keys(replace(config, backend=backends)))
         done = retire.retire(retiring, survey, key_source, wait)

@@ -6,21 +6,33 @@ import click
 
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import with_config
+from kmsplugin.tool.actions.switch_key import refuse_if_others_lack
+from kmsplugin.tool.checks.survey import ClusterFlags
 from kmsplugin.tool.commands.announce import announce
-from kmsplugin.tool.commands.options import command, json_option, token_option
+from kmsplugin.tool.commands.cluster_options import with_cluster
+from kmsplugin.tool.commands.options import command, force_option, json_option, token_option
 from kmsplugin.tool.keys.opening import opened_admin
 
 
 @command("kmsplugin key rotate --stage")
 @click.option("--stage", is_flag=True, help="Add the version for decryption only, until `key activate` is run.")
+@force_option
 @token_option
 @json_option
+@with_cluster()
 @with_config
-def key_rotate(source: ConfigSource, stage: bool, token_file: Path | None, as_json: bool) -> None:
+def key_rotate(
+    source: ConfigSource, where: ClusterFlags, stage: bool, force: bool, token_file: Path | None, as_json: bool
+) -> None:
     """Add a key version, and start encrypting new data with it.
 
     Stored objects stay under their old keys until you run `kmsplugin reencrypt`. `kmsplugin rotate-keys` does both.
+
+    With a local keyring on several nodes, it refuses without --stage, since the other nodes lack the new key.
     """
     config = source.load()
     with opened_admin(config, token_file) as admin:
+        if admin.copied_by_hand and not (stage or force):
+            admin.list_keys()  # A keyring that does not open is the first thing to report.
+            refuse_if_others_lack(config, where, admin, None)
         announce(config, admin, admin.rotate(stage=stage), "Added", as_json)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from kmsplugin.daemon.config.schema import Duration
-from kmsplugin.daemon.options import FILE, Command, example
+from kmsplugin.daemon.options import FILE, Command, StrictCommand, example
 from kmsplugin.tool.etcd.resources import Resource
 
 # A command's own flags come first in its help. These follow, since most runs need none of them.
@@ -34,7 +34,7 @@ _SECTIONS = {
 _LONG_LIST = 7
 
 
-class _SectionedCommand(click.Command):
+class _SectionedCommand(StrictCommand):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {"Options": [], **{heading: [] for heading in _SECTIONS}}
         for parameter in self.get_params(ctx):
@@ -50,6 +50,13 @@ class _SectionedCommand(click.Command):
 def command(usage: str) -> Callable[[Command], click.Command]:
     """Makes a command of a function. `usage` is the example that ends its help."""
     return click.command(cls=_SectionedCommand, epilog=example(usage))
+
+
+def refuse_flags(reason: str, **flags: object) -> None:
+    """For flags that would have no effect, so that none is ignored in silence."""
+    for name, value in flags.items():
+        if value:
+            raise click.UsageError(f"--{name.replace('_', '-')} would have no effect: {reason}.")
 
 
 def stack(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -105,6 +112,7 @@ def wait_option(default: str) -> Callable[[Command], Command]:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
+force_option = click.option("--force", is_flag=True, help="Go ahead even if another control-plane node lacks the key.")
 backend_option = click.option(
     "--backend",
     "number",

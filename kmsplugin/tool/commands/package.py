@@ -6,9 +6,10 @@ from pathlib import Path
 import click
 
 from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.core.report import RestartReport
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.options import example, with_config
-from kmsplugin.tool.client import DaemonClient, ask_to_refresh
+from kmsplugin.tool.client import DaemonClient, UnknownCall, ask_to_refresh
 from kmsplugin.tool.commands.options import manifest_option
 from kmsplugin.tool.keys.opening import opened_keys
 from kmsplugin.tool.node.find import Node, find_node, names_daemon
@@ -26,20 +27,25 @@ def package() -> None:
 @with_config
 def may_restart(source: ConfigSource) -> None:
     """Exit with 0 only if a daemon that started now would hold every key of the one that runs."""
-
     config = source.load()
-    running = DaemonClient(config.address).refresh()
-    # The running daemon may be healthy from memory alone, as with a TPM that has been cleared since it started.
-    with opened_keys(config) as keys:
-        fresh = keys.refresh()
-    for backend in (*running.backends, *fresh.backends):
-        if backend.state != "ok":
-            raise KmsError(f"{backend.name} is {backend.state}: {backend.cause}")
-    held, found = ({key.id for backend in report.backends for key in backend.keys} for report in (running, fresh))
-    if held - found:
-        raise KmsError(f"the daemon holds {min(held - found)}, which its config no longer gives")
+    daemon = DaemonClient(config.address)
+    running = daemon.refresh()
     if running.missing_key_ids or running.lost_key_ids:
         raise KmsError("keys that may be in use are lost; see `kmsplugin status`")
+    # The running daemon may be healthy from memory alone, as with a TPM that has been cleared since it started.
+    try:
+        trial = daemon.try_restart()
+    except UnknownCall:
+        with opened_keys(config) as keys:
+            trial = RestartReport(backends=keys.refresh().backends)
+    for backend in (*running.backends, *trial.backends):
+        if backend.state != "ok":
+            raise KmsError(f"{backend.name} is {backend.state}: {backend.cause}")
+    held, found = ({key.id for backend in report.backends for key in backend.keys} for report in (running, trial))
+    if held - found and not trial.config_problem:
+        raise KmsError(f"the daemon holds {min(held - found)}, which its config no longer gives")
+    if trial.problem:
+        raise KmsError(trial.problem)
 
 
 @package.command(epilog=example("kmsplugin package may-remove"))

@@ -10,7 +10,7 @@ from kmsplugin.daemon.options import Command, with_config
 from kmsplugin.tool.actions.reencrypt import Job, Options, Result
 from kmsplugin.tool.checks.rules.encryption import ChosenResources
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
-from kmsplugin.tool.client import DaemonClient
+from kmsplugin.tool.client import daemon_of
 from kmsplugin.tool.commands.cluster_options import with_cluster, with_resources
 from kmsplugin.tool.commands.options import json_option, wait_option
 from kmsplugin.tool.commands.reports import print_verification
@@ -47,14 +47,19 @@ def with_job(function: Command) -> Command:
         as_json: bool,
         **given: Any,
     ) -> int:
-        address = source.address()
+        daemon = daemon_of(source)
         result: Result = function(
-            source, Job(Options(chosen, wait, dry_run), Survey(where, address), DaemonClient(address)), **given
+            source, Job(Options(chosen, wait, dry_run), Survey(where, daemon.address), daemon), **given
         )
         if as_json:
             print_json(result, ok=result.ok)
         else:
             _print(result)
+            if result.left_out and not result.dry_run:
+                say(
+                    f"Not rewritten, so possibly still under an old key: {', '.join(result.left_out)}. "
+                    "`kmsplugin reencrypt --all` rewrites them."
+                )
         return 0 if result.ok else 1
 
     return wrapper

@@ -8,7 +8,7 @@ import click
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.options import with_config
-from kmsplugin.tool.client import DaemonClient, version_mismatch
+from kmsplugin.tool.client import daemon_of, version_mismatch
 from kmsplugin.tool.commands.options import command, json_option
 from kmsplugin.tool.output import counted, format_duration, format_time, print_json, say
 
@@ -22,7 +22,7 @@ def status(source: ConfigSource, live: bool, as_json: bool) -> int:
 
     The state is ok, degraded or failed. Exits with 1 if the daemon has failed or does not answer.
     """
-    report = DaemonClient(source.address()).report()
+    report = daemon_of(source).report()
     if mismatch := version_mismatch(report):
         report = replace(report, warnings=(*report.warnings, mismatch))
     ok = live or report.state != "failed"

@@ -14,8 +14,9 @@ from kmsplugin.tool.checks.rules.encryption import ChosenResources
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.client import DaemonClient
 from kmsplugin.tool.commands.cluster_options import with_cluster, with_resources
-from kmsplugin.tool.commands.options import command, json_option, recovery_keys_option
+from kmsplugin.tool.commands.options import command, json_option, recovery_keys_option, refuse_flags
 from kmsplugin.tool.commands.reports import print_verification
+from kmsplugin.tool.keys.opening import opened_keys
 from kmsplugin.tool.keys.recovery import read_keys
 from kmsplugin.tool.output import print_json
 
@@ -44,8 +45,11 @@ def verify(
     """
     if not recovery_keys:
         address = source.address()
-        result = action.verify(Survey(where, address), DaemonClient(address), chosen, allow_empty=allow_empty)
+        with opened_keys(source.load()) if source.keyring else contextlib.nullcontext(DaemonClient(address)) as keys:
+            result = action.verify(Survey(where, address), keys, chosen, allow_empty=allow_empty)
     else:
+        unused = {"keyring": source.keyring, "kubeconfig": where.kube.kubeconfig, "context": where.kube.context}
+        refuse_flags("with --recovery-key, only etcd and that key are used", **unused, server=where.servers)
         (key, *more), address = read_keys(recovery_keys), Config().address
         if more:
             raise click.UsageError("Give one recovery key: either the whole key, or its shares.")

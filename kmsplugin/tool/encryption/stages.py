@@ -51,7 +51,11 @@ def away_from_kmsplugin(
     for rule in rules:
         ours = [each for each in rule.providers if listens_at(each, socket)]
         kept = [each for each in rule.providers if each not in ours]
-        offered = kept if earlier is None else [p for each in rule.resources for p in providers_of(earlier, each)]
+        offered = (
+            kept
+            if earlier is None
+            else [p for each in _with_covered(rule.resources, earlier) for p in providers_of(earlier, each)]
+        )
         back = [each for each in distinct(offered) if not listens_at(each, socket)] or [IDENTITY]
         back.sort(key=lambda provider: provider == IDENTITY)
         lists = ([*rule.providers, *back], [*back, *rule.providers], [*back, *kept]) if ours else [rule.providers] * 3
@@ -60,6 +64,17 @@ def away_from_kmsplugin(
     for refusal in refusals(stages[0], apiserver_options):
         raise ConfigError(f"the apiserver would refuse a file with the earlier providers: {refusal}")
     return Stages(*stages)
+
+
+def _with_covered(names: Sequence[Resource], earlier: Sequence[Rule]) -> list[Resource]:
+    """A wildcard of ours may have replaced names that had providers of their own."""
+    covered = (each for rule in earlier for each in rule.resources if any(name.covers(each) for name in names))
+    return [*names, *covered]
+
+
+def without_kmsplugin(rules: Sequence[Rule], socket: SocketAddress) -> list[Rule]:
+    others = ([each for each in rule.providers if not listens_at(each, socket)] for rule in rules)
+    return [Rule(rule.resources, tuple(left or [IDENTITY])) for rule, left in zip(rules, others, strict=True)]
 
 
 def has_old_providers(rules: Sequence[Rule], socket: SocketAddress) -> bool:

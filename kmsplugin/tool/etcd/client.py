@@ -1,6 +1,9 @@
 """Reads a live etcd in small pages. It never writes."""
 
+import contextlib
+import re
 from collections.abc import Iterator
+from functools import cached_property
 
 import grpc
 
@@ -64,6 +67,26 @@ class Etcd:
         except grpc.RpcError:
             return set()
         return {url for member in reply.members for url in member.client_urls}
+
+    def status(self) -> etcd_pb2.StatusResponse:
+        try:
+            return etcd_pb2_grpc.MaintenanceStub(self._channel).Status(
+                etcd_pb2.StatusRequest(), timeout=_SHORT_TIMEOUT, metadata=self._token
+            )
+        except grpc.RpcError as error:
+            raise self._failure(error) from None
+
+    @cached_property
+    def quota(self) -> int | None:
+        """The size of the database at which etcd refuses every write. None if it does not say, or has no limit."""
+        with contextlib.suppress(EtcdUnreachable):
+            if quota := self.status().db_size_quota:
+                return quota if quota > 0 else None
+            if found := re.search(
+                r"^etcd_server_quota_backend_bytes ([0-9.e+]+)$", self._dialer.metrics(), re.MULTILINE
+            ):
+                return int(float(found[1])) or None
+        return None
 
     def scan(self, folder: str) -> Iterator[etcd_pb2.KeyValue]:
         """Every key that begins with `folder`, at one revision. The next page travels while one is being read."""

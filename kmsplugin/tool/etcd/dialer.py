@@ -1,6 +1,7 @@
 """Connects to etcd with what etcdctl takes, and says in words why a connection fails."""
 
 import contextlib
+import http.client
 import re
 import socket
 import ssl
@@ -74,6 +75,21 @@ class Dialer:
         return grpc.secure_channel(
             self._target, credentials, [*_OPTIONS, ("grpc.ssl_target_name_override", self._name)]
         )
+
+    def metrics(self) -> str:
+        """The Prometheus metrics that etcd serves on its client port. Empty if it serves none there."""
+        connection = http.client.HTTPConnection(self._name)
+        try:
+            connection.sock = self._connect()
+            if self._secure:
+                context = tls.client_context(self._ca, self._pair, ConfigError)
+                connection.sock = context.wrap_socket(connection.sock, server_hostname=self._name)
+            connection.request("GET", "/metrics")
+            return connection.getresponse().read(8 << 20).decode(errors="replace")
+        except (OSError, http.client.HTTPException):
+            return ""
+        finally:
+            connection.close()
 
     def diagnose(self) -> str | None:
         """gRPC hides the cause behind codes such as TSI_DATA_CORRUPTED, so this connects once more to hear it."""

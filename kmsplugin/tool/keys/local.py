@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -102,6 +102,7 @@ class LocalAdmin(LocalBackend):
         """Seals the keyring and its archive, or seals them anew. Puts both back if `confirm` then raises."""
         with self._locked() as path:
             found = {_archive_of(path): self._read_archive(path), path: self._read()}
+            self._refuse_unused_recovery_key(*found.values())
             drafts = {
                 file: self._encode(opened.ring, Opened(opened.ring, True, opened.recovery))
                 for file, opened in found.items()
@@ -119,15 +120,21 @@ class LocalAdmin(LocalBackend):
         return list(reversed(drafts))
 
     def export(self) -> bytes:
-        return LocalBackend(self._path, self._tpm.name, self._recovery_keys)._read().ring.encode()
+        opened = LocalBackend(self._path, self._tpm.name, self._recovery_keys)._read()
+        self._refuse_unused_recovery_key(opened)
+        return opened.ring.encode()
 
-    def import_keys(self, text: str, source: Path, *, seal: bool, with_retired: bool) -> tuple[MergeResult, bool]:
+    def import_keys(
+        self, text: str, source: Path, *, seal: bool, with_retired: bool, confirm: Callable[[Collection[str]], None]
+    ) -> tuple[MergeResult, bool]:
         """Merges another keyring's keys into this one. Also returns whether the result is sealed."""
-        offered = self._open(text, source).ring
+        offered = (opened := self._open(text, source)).ring
+        confirm(offered.by_id)
         with self._locked(make_folder=True) as path:
             current, archive = self._read() if os.path.lexists(self._path) else None, self._read_archive(path)
             if seal and current and not current.sealed:
                 raise KmsError(f"--tpm is for a new keyring, and {self._path} is plain; run `kmsplugin key seal` first")
+            self._refuse_unused_recovery_key(opened, current, archive)
             archived = archive.ring.entries if archive else ()
             merged = merge(current.ring if current else None, archived, offered, with_retired=with_retired)
             # With a recovery key at hand, the files here may be a dead TPM's.
@@ -178,6 +185,10 @@ class LocalAdmin(LocalBackend):
     def _read_archive(self, path: Path) -> Opened | None:
         archive = _archive_of(path)
         return self._open(files.read_text(archive, "archive"), archive) if archive.exists() else None
+
+    def _refuse_unused_recovery_key(self, *keyrings: Opened | None) -> None:
+        if self._recovery_keys and not any(each and each.sealed for each in keyrings):
+            raise ConfigError("--recovery-key opens a sealed keyring, and this one is not sealed")
 
     def _exists(self, seal: bool) -> KmsError:
         fix = "`kmsplugin key seal` seals it" if seal else "`kmsplugin key rotate` adds a key"

@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from kmsplugin.daemon.backends import open_backend
+from kmsplugin.daemon.backends import backend_name, open_backend
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
 from kmsplugin.daemon.config.schema import (
     BackendConfig,
@@ -24,8 +25,7 @@ from kmsplugin.daemon.core.calls import Deadline
 from kmsplugin.daemon.core.policy import Hooks
 from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.core.service import KeyService
-from kmsplugin.daemon.errors import ConfigError
-from kmsplugin.daemon.formats import keyid
+from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.formats.recovery import PrivateKey, PublicKey
 from kmsplugin.tool.client import ask_to_refresh
@@ -35,12 +35,6 @@ from kmsplugin.tool.keys.recovery import read_keys
 from kmsplugin.tool.output import counted
 
 _TIMEOUT = 10.0
-
-
-def backend_name(config: BackendConfig) -> str:
-    """What the backend will call itself, known even if its settings are too wrong to open it."""
-    kind = str(config.__struct_config__.tag)
-    return keyid.backend_name(kind, config.key) if isinstance(config, VaultConfig | Pkcs11Config) else kind
 
 
 def with_token(config: BackendConfig, token_file: Path | None) -> BackendConfig:
@@ -125,3 +119,31 @@ def _backend_at(config: Config, number: int) -> BackendConfig:
     if number > len(config.backend):
         raise ConfigError(f"--backend {number}: the config has only {counted(len(config.backend), 'backend')}")
     return config.backend[number - 1]
+
+
+def refuse_to_displace(config: Config, number: int, incoming: Collection[str] = ()) -> None:
+    """Raises if new keys in this backend would make the running daemon drop the last copy of the old DEKs."""
+    backend, report = _backend_at(config, number), ask_to_refresh(config.address)
+    if not isinstance(backend, LocalConfig) or not isinstance(report, Report) or os.path.lexists(backend.keyring):
+        return
+    for each in report.backends:
+        # A 0.1.0 daemon does not say where its keyring is, but its cause for failing does.
+        here = (
+            os.path.realpath(each.keyring) == os.path.realpath(backend.keyring)
+            if each.keyring
+            else str(backend.keyring) in each.cause
+        )
+        if here and each.state == "degraded" and (lost := [key.id for key in each.keys if key.id not in incoming]):
+            raise KmsError(
+                f"{backend.keyring} is gone, and the running daemon still serves DEKs of {', '.join(lost)} from "
+                "memory. A keyring without that key would make it drop them",
+                rescue_advice(backend.keyring),
+            )
+
+
+def rescue_advice(keyring: Path) -> str:
+    return (
+        "do not restart the daemon or the apiserver. Restore the keyring with `kmsplugin key import`, "
+        "from a backup or from another node's `kmsplugin key export`. "
+        "If there is no copy, follow docs/recovery.md#a-deleted-keyring before outage_grace ends"
+    )

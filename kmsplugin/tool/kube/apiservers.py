@@ -18,8 +18,10 @@ _RELOADED = "apiserver_encryption_config_controller_automatic_reload_last_timest
 _KEY_STATUS = "apiserver_envelope_encryption_key_id_hash_status_last_timestamp_seconds"
 _KEY_USES = "apiserver_envelope_encryption_key_id_hash_total"
 _TRANSFORMS = "apiserver_storage_transformation_operations_total"
-_OBJECTS = "apiserver_storage_objects"
-_METRICS = (_STARTED, _FILE, _RELOADED, _KEY_STATUS, _KEY_USES, _TRANSFORMS, _OBJECTS)
+# The first is hidden from Kubernetes 1.37 on. The second replaces it, and is there from 1.34.
+_OBJECTS, _RESOURCE_OBJECTS = "apiserver_storage_objects", "apiserver_resource_objects"
+_DISABLED = "disabled_metrics_total"
+_METRICS = (_STARTED, _FILE, _RELOADED, _KEY_STATUS, _KEY_USES, _TRANSFORMS, _OBJECTS, _RESOURCE_OBJECTS, _DISABLED)
 _ENDPOINTS = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices/kubernetes"
 _SERVICE_NAME = "kubernetes.default.svc"
 # /readyz has each provider ask for Status unless it did in the last 20 seconds. One that is older than this is gone.
@@ -44,7 +46,9 @@ class Observation:
     key_writes: Mapping[str, int]  # How many objects it has written under each key id, by digest.
     kms_problem: str
     ready: bool
-    stores: frozenset[str]  # The resources of which it has recently counted any objects.
+    stores: frozenset[str]  # The resources of which it has recently counted any objects. Empty if it does not say.
+    # Whether --disabled-metrics is in use. If so, the absence of a metric shows nothing.
+    metrics_disabled: bool = False
 
     def same_apiserver(self, other: "Observation") -> bool:
         if self.identity or other.identity:
@@ -158,7 +162,13 @@ def _look_through(kube: Kube) -> Observation:
         key_writes=key_writes,
         kms_problem=problem or "",
         ready=problem is None,
-        stores=frozenset(each.labels["resource"] for each in samples[_OBJECTS] if each.value > 0),
+        # A count of -1 is one that failed.
+        stores=frozenset(
+            f"{each.labels['resource']}.{each.labels.get('group', '')}".rstrip(".")
+            for each in (*samples[_OBJECTS], *samples[_RESOURCE_OBJECTS])
+            if each.value
+        ),
+        metrics_disabled=any(each.value for each in samples[_DISABLED]),
     )
 
 

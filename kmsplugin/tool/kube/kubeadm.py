@@ -9,7 +9,7 @@ from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool import goyaml
 from kmsplugin.tool.kube.client import ApiError, Kube
 from kmsplugin.tool.node.flags import FlagChanges
-from kmsplugin.tool.node.settings import ENCRYPTION_FLAG, ApiserverSettings, Mount
+from kmsplugin.tool.node.settings import ApiserverSettings, Mount
 
 NAME = "the ConfigMap kube-system/kubeadm-config"
 _PATH, _KEY = "/api/v1/namespaces/kube-system/configmaps/kubeadm-config", "ClusterConfiguration"
@@ -36,11 +36,14 @@ class ClusterConfiguration:
         return cls(document, found["metadata"]["resourceVersion"])
 
     @property
-    def encryption_file(self) -> Path | None:
-        """Where a node that joins must have its EncryptionConfiguration."""
-        server = self.document.get("apiServer") or {}
+    def settings(self) -> ApiserverSettings:
+        """The flags and mounts that it adds to a manifest, and kubeadm's own mount of the certificates."""
+        server, pki = (
+            self.document.get("apiServer") or {},
+            Path(self.document.get("certificatesDir") or "/etc/kubernetes/pki"),
+        )
         mounts = (Mount(Path(each["mountPath"]), Path(each["hostPath"])) for each in server.get("extraVolumes") or ())
-        return ApiserverSettings(NAME, dict(_arguments(server)), tuple(mounts)).file_of(ENCRYPTION_FLAG)
+        return ApiserverSettings(NAME, dict(_arguments(server)), (Mount(pki, pki), *mounts))
 
     def with_flags(self, change: FlagChanges) -> "ClusterConfiguration":
         """Equal to this one if it has those flags and mounts already."""

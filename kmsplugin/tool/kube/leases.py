@@ -90,11 +90,13 @@ class LeaseWatch:
         self._clock, self._sleep = clock, sleep
         self._last: dict[str, tuple[object, float]] = {}
         self._moved: set[str] = set()
+        self.latest: list[Lease] = []  # Every Lease of the last read, live or not.
 
     def live(self, read: Callable[[], list[Lease]], *, wait_for_leases: bool) -> list[Lease]:
         """If `wait_for_leases`, it waits one renewal for each that looks old."""
         while True:
             leases, now = read(), self._clock()
+            self.latest = list(leases)
             for lease in leases:
                 state = lease.renewed or lease.revision
                 if self._last.setdefault(lease.name, (state, now))[0] != state:

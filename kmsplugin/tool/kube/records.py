@@ -49,6 +49,7 @@ class NodeRecord(Struct, frozen=True):
     key_digests: dict[str, str]
     rules: StoredRules | None
     keys: StoredKeys
+    file_digest: str | None = None
 
 
 class LockRecord(Struct, frozen=True):

@@ -152,3 +152,18 @@ def _sees(pid: int, inside: str, socket: Path) -> bool:
         except FileNotFoundError:
             return False
     return True
+
+
+def difference(now: ApiserverSettings, later: ApiserverSettings, daemon: SocketAddress) -> str | None:
+    """How an apiserver with the `later` settings would fail to reach the file and the socket that it reaches now."""
+    file, flag = now.file_of(ENCRYPTION_FLAG), later.flags.get(ENCRYPTION_FLAG)
+    if flag is None:
+        return f"has no --{ENCRYPTION_FLAG}" if file else None
+    if later.file_of(ENCRYPTION_FLAG) != file:
+        return f"names the EncryptionConfiguration {flag}, and the apiserver uses {file or 'none'}"
+    if later.host_path(flag) is None:
+        return f"does not mount {flag}"
+    endpoint = socket_for(now, daemon).endpoint
+    if now.host_socket(endpoint) not in (None, later.host_socket(endpoint)):
+        return f"does not mount the folder of {daemon}"
+    return None

@@ -1,7 +1,10 @@
 """Reads the apiserver's settings from its static pod, as kubeadm and RKE2 write it."""
 
+import contextlib
+import os
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -83,3 +86,15 @@ def _words(container: _Container) -> list[str]:
     ]
     # The command may be a shell's, with the apiserver's in one word after -c.
     return shlex.split(words[2].replace("\\\n", " ")) if words[1:2] == ["-c"] and len(words) > 2 else words
+
+
+def other_manifests(settings: ApiserverSettings) -> Iterator[Path]:
+    """Other apiservers in the same folder. The kubelet runs every file there whose name has no leading dot."""
+    own = settings.files[0] if settings.files else None
+    if own is None or not own.absolute().parent.name.endswith("manifests") or not os.access(own.parent, os.R_OK):
+        return
+    for path in sorted(own.parent.iterdir()):
+        if path.name != own.name and not path.name.startswith(".") and path.is_file():
+            with contextlib.suppress(ConfigError):
+                read_manifest(path, path)
+                yield path

@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 
+from kmsplugin.daemon.config.load import DEFAULT_PATH, ConfigSource
 from kmsplugin.daemon.errors import KmsError
 
 _NAME = "kmsplugin.service"
@@ -20,6 +21,11 @@ def active() -> bool:
 
 def enabled() -> bool:
     return _systemctl("is-enabled").returncode == 0
+
+
+def serves(source: ConfigSource) -> bool:
+    """Whether the unit is what runs the daemon that a command with these flags would ask."""
+    return source == ConfigSource() and source.path in (None, DEFAULT_PATH) and installed()
 
 
 def enable() -> None:

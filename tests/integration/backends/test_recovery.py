@@ -37,6 +37,7 @@ def test_it_opens_what_was_sealed_to_it_and_says_why_not_the_rest(plugin, folder
     assert (wrapped.key_id, later.key_id) == (f"{bare.key_id}+r{public[-8:]}", f"{bare.key_id}+r{other_public[-8:]}")
     assert plugin.restart().decrypt(wrapped, annotations={}) == DEK
 
+    plugin.stop()
     plugin.keyring.unlink()
     plugin.run("key", "init")
     plugin.configure(plugin.local, backend, cache={"size": 0}).restart()

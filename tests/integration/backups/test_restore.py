@@ -192,7 +192,8 @@ def test_a_whole_cluster_comes_back_on_a_new_machine_with_a_key_that_has_retired
     new.plugin.start(command=(*new.inside, COMMAND))
     for pod in ("etcd", "kube-apiserver"):
         new.start_pod(pod)
-    wait_until(lambda: "Apiserver: cp-1" not in new.run("check", code=None).stdout, "the old Lease to lapse")
+    advice = wait_until(lambda: "cp-1 is down" in (said := new.run("check", code=None).stdout) and said)
+    new.follow(advice, "kubectl delete node")
     done = shell(f"DAEMON={new.plugin.process.pid}\n{stand_ins}{finish}", new.folder, **options)
     assert (
         done.endswith("OK: all is proven.\n") and len(json.loads(new.run("status", "--json").stdout)["backends"]) == 1

@@ -23,6 +23,8 @@ def test_a_key_does_not_retire_while_another_apiserver_may_write_under_it(new_cl
     one, two = new_cluster(2, config_for, backend=transit.backend())
     two.plugin.reload(refresh_interval="1h")
     one.plugin.run("key", "rotate", *transit.operator())
+    # This ties the config to the cluster. A Secret would not do: the other daemon would learn the new key from it.
+    etcd.store("/registry/example.com/unserved/one", one.plugin.encrypt())
     # The kubeconfig reaches one apiserver, so the rewrite cannot wait for the other.
     assert "apiserver cp-2" in one.plugin.run("reencrypt", *one.api.kubeconfig(), *etcd.flags).stderr
     retire = ("key", "retire", "1", *transit.operator(), "--wait", "2s")
@@ -37,6 +39,7 @@ def test_a_key_does_not_retire_while_another_apiserver_may_write_under_it(new_cl
     seen = one.run(*retire, code=1).stderr
     assert "apiserver cp-2 still encrypts with vault:" in seen and "`kmsplugin status` on cp-2" in seen
     assert "apiserver cp-2 encrypts with vault:" in one.check(code=1)
+    etcd.ctl("del", "/registry/example.com/unserved/one")
     two.api.add_secret("late")
     assert one.reads("late")
 
@@ -64,7 +67,7 @@ def test_a_key_retires_only_on_the_word_of_every_etcd_of_this_cluster(new_cluste
 
     def refusal(*servers, flags=(), **options):
         urls = ",".join(getattr(server, "url", server) for server in servers)
-        return node.plugin.run("key", "retire", "1", *etcd.flags, "--etcd", urls, *flags, code=1, **options).stderr
+        return node.plugin.run("key", "retire", "1", *etcd.flags[2:], "--etcd", urls, *flags, code=1, **options).stderr
 
     for servers, off_node in (((etcd, second), True), ((etcd,), False)):
         used = refusal(*servers, off_node=off_node)
@@ -72,7 +75,7 @@ def test_a_key_retires_only_on_the_word_of_every_etcd_of_this_cluster(new_cluste
     assert "holds no configmaps, so the cluster has another etcd" in refusal(etcd, off_node=True)
     assert f"{folder}/down" in refusal(etcd, second, f"unix://{folder}/down", off_node=True)
     assert "this node's apiserver stores in another" in refusal(stranger)
-    assert "nothing under any key of this node" in refusal(stranger, off_node=True)
+    assert "nothing under any key of this config" in refusal(stranger, off_node=True)
     evidence = node.plugin.json("check", *node.reach, code=1)
     assert len({each["cluster_id"] for each in evidence["etcd"]}) == 2
 
@@ -321,7 +324,7 @@ def test_a_file_that_the_apiserver_has_not_loaded_proves_nothing(new_cluster, ol
 def test_with_no_kubeconfig_a_key_retires_after_five_minutes_and_the_apiserver_is_named(new_cluster, etcd):
     (node,) = new_cluster(1, lambda plugin: config_for(plugin, "--resource", "*.*"))
     node.run("rotate-keys", "--all")
-    done = node.plugin.run("key", "retire", "1", *etcd.flags, off_node=True)
+    done = node.plugin.run("key", "retire", "1")
     assert node.plugin.json("status")["key_active_seconds"] > 300 and "apiserver cp-1 was not seen" in done.stderr
 
 

@@ -78,7 +78,7 @@ def test_a_move_that_is_held_back_does_not_pass_for_done(daemon, transit, relay,
     assert "not running its config file" in daemon.run("verify", *etcd.flags, code=1).stderr
     daemon.reload(daemon.local, socket=daemon.folder / "other.sock")
     assert "until a restart" in daemon.json("status", "--socket", daemon.socket)["warnings"][0]
-    daemon.run("verify", *etcd.flags, "--socket", daemon.socket)
+    assert "(socket changed)" in daemon.run("verify", *etcd.flags, "--socket", daemon.socket, code=1).stdout
 
 
 def test_it_pages_through_many_and_large_objects_and_a_compaction(daemon, etcd):

@@ -49,4 +49,4 @@ def test_the_apiserver_accepts_the_static_pod(daemon, new_apiserver):
     daemon.reload(outage_grace="0s")
     daemon.keyring.unlink()
     daemon.wait_for_state("failed")
-    assert "failed" in daemon.run(*probe[1:], "--socket", daemon.socket).stdout
+    assert "failed" in daemon.run(*(daemon.socket if word.endswith(".sock") else word for word in probe[1:])).stdout

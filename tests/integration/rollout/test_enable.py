@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 
 from tests.harness.processes import wait_until
-from tests.integration.rollout.conftest import OLD_KEY, old_file
+from tests.harness.providers import AESCBC, document, kms
+from tests.integration.rollout.conftest import FILE, OLD_KEY, old_file
 
 OURS = b"k8s:enc:kms:v2:kmsplugin:"
 AUDIT = "    # Added by hand.\n    - --audit-log-maxage=7\n"
@@ -29,6 +31,34 @@ def kill_once(process, said):
     process.popen.wait()
 
 
+def assert_next_start_is_judged(node):
+    """Each of these leaves the running apiserver as it is, and gives the next one no way to read its Secrets."""
+    shutil.copy(node.etc / "kmsplugin/kube-apiserver.yaml.before", node.manifest.with_suffix(".yaml.bak"))
+    for advice in (needs(node, "enable")[1], node.run("doctor", code=1).stdout, node.run("check", code=1).stdout):
+        assert "kube-apiserver.yaml.bak is also an apiserver's manifest" in advice
+    node.follow(advice, "mv ")
+
+    node.upload_config()  # As Cluster API does at each rollout.
+    advice = node.run("check", code=1).stdout
+    assert "kubeadm-config has no --encryption-provider-config" in advice
+    node.follow(advice, "kmsplugin enable")
+    assert node.manifest.read_text() == node.manifest_from_cluster()
+
+    (node.etc / "patches").mkdir()
+    patch = node.etc / "patches/kube-apiserver+json.yaml"
+    patch.write_text(
+        "- {op: add, path: /spec/containers/0/command/-, value: --encryption-provider-config=/etc/old.yaml}"
+    )
+    assert "wins at the next upgrade" in node.run("check", code=1).stdout
+    patch.unlink()
+
+    other = shutil.copy(node.etc / "enc/encryption.yaml", node.folder / "other.yaml")
+    node.run("check", "--encryption-config", other)
+    other.write_text(other.read_text() + "# Edited.\n")
+    assert f"not {other}" in node.run("check", "--encryption-config", other, code=1).stdout
+    node.run("enable", "--encryption-config", other, code=2)
+
+
 def test_a_lone_node_goes_from_plaintext_to_proven_though_the_command_is_killed(cluster):
     node = cluster.add()
     node.kubectl("create", "secret", "generic", "one", "--from-literal=value=the-content")
@@ -49,6 +79,7 @@ def test_a_lone_node_goes_from_plaintext_to_proven_though_the_command_is_killed(
     assert (node.etc / "kmsplugin/kube-apiserver.yaml.before").read_text() == before
     assert {each.name for each in node.manifest.parent.iterdir()} == {"etcd.yaml", "kube-apiserver.yaml"}
     node.run("check")
+    assert_next_start_is_judged(node)
     assert "run `kmsplugin disable` first" in node.run("package", "may-remove", code=1).stderr
 
     # Done is not remembered, but proven again.
@@ -72,10 +103,31 @@ def test_a_manifest_is_put_back_if_the_apiserver_does_not_return(cluster):
     node.run("package", "may-remove")
 
 
+def test_only_the_flag_for_it_makes_disable_go_to_plaintext_where_there_was_a_provider(cluster):
+    node = cluster.prepare()
+    file, ours = node.etc / "enc/encryption.yaml", kms("kmsplugin", "/run/kmsplugin/kms.sock")
+    file.write_text(document(("secrets", ours)))
+    node.render(
+        {"encryption-provider-config": FILE, "encryption-provider-config-automatic-reload": "true"},
+        ["/etc/kubernetes/enc", "/run/kmsplugin"],
+    )
+    cluster.start_daemon(node)
+    for pod in ("etcd", "kube-apiserver"):
+        node.start_pod(pod)
+    node.upload_config()
+    # The second is what release 8733a28 kept.
+    for kept in (document(("secrets", AESCBC)), document(("secrets", ours, AESCBC))):
+        file.with_name("encryption.yaml.before-kmsplugin").write_text(kept)
+        assert "would be stored in plaintext" in node.run("disable", "--to", FILE, code=2).stderr
+        assert "+  - aescbc:" in (preview := node.run("disable", "--dry-run").stdout) and "identity" not in preview
+    assert "+  - identity: {}" in node.run("disable", "--plaintext", "--dry-run").stdout
+
+
 def test_no_node_writes_with_a_key_before_every_other_can_read_it(cluster):
     one, two = cluster.add(), cluster.add(key="own")
     hurry = ("enable", "--wait", "0s")
-    stage, why = needs(one, *hurry, "--resource", "configmaps")
+    assert "has no resource tokens" in one.run(*hurry, "--resource", "tokens", code=2).stderr
+    stage, why = needs(one, *hurry, "--resource", "cm")
     assert stage == 1 and "run `kmsplugin enable` on cp-2" in why
 
     # An apiserver that is down is in no list of live ones, and would come back unable to read.

@@ -57,7 +57,7 @@ def test_three_apiservers_leave_aescbc_take_a_fourth_and_go_back(cluster, oldest
     for node in nodes:
         assert node.restarts == 1 and node.manifest.read_text() == node.manifest_from_cluster()
         assert "aescbc" not in (node.etc / "enc/encryption.yaml").read_text()
-        assert "aescbc" in (node.etc / "enc/encryption.yaml.before-kmsplugin").read_text()
+        assert (node.etc / "enc/encryption.yaml.before-kmsplugin").read_text() == old_file()
 
     four = join(cluster, oldest)
     with cluster.traffic():

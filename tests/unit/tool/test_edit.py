@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
@@ -11,6 +12,7 @@ from kmsplugin.tool.encryption.document import IDENTITY, Rule, providers_of
 from kmsplugin.tool.encryption.edit import add_plugin
 from kmsplugin.tool.encryption.validation import ApiserverOptions, refusals
 from kmsplugin.tool.etcd.resources import Resource
+from kmsplugin.tool.kube.discovery import Served, full_name
 from tests.harness.providers import AESCBC, kms
 
 ADDRESS = SocketAddress.parse("/run/kms.sock", Path("/"))
@@ -48,3 +50,44 @@ def test_any_edit_is_valid_keeps_every_reader_and_changes_writers_only_as_asked(
             assert after[0] == before[0]
         else:
             assert after[0] == (OURS if mode == "write" else IDENTITY)
+
+
+SERVED = [
+    Served(Resource.parse(name), "", True, aliases)
+    for name, *aliases in map(
+        str.split,
+        (
+            "configmaps configmap cm",
+            "deployments.apps deployment",
+            "tokens.x.io token",
+            "events event",
+            "events.events.k8s.io event",
+            "keys.x.io key",
+            "keys.y.io key",
+        ),
+    )
+]
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("cm", "configmaps"),
+        ("configmap", "configmaps"),
+        ("tokens", "tokens.x.io"),
+        ("token.x.io", "tokens.x.io"),
+        ("deployments.v1.apps", "deployments.apps"),
+        ("event", "events"),
+        ("*.x.io", "*.x.io"),
+        ("later.z.io", "later.z.io"),
+        ("*.*", "*.*"),
+    ],
+)
+def test_a_resource_may_be_spelt_as_kubectl_takes_it(given, meant):
+    assert str(full_name(Resource.parse(given), SERVED)) == meant
+
+
+@pytest.mark.parametrize("given", ["keys", "secrest", "pods.apps", "*.app", "rolez.rbac.authorization.k8s.io"])
+def test_a_name_that_would_encrypt_nothing_is_refused(given):
+    with pytest.raises(ConfigError, match=r"no resource|could mean"):
+        full_name(Resource.parse(given), SERVED)

@@ -74,3 +74,15 @@ def test_commands_are_grouped_and_no_summary_is_cut_off():
 def test_a_long_list_of_flags_begins_with_the_commands_own_and_shows_defaults():
     own, _, rest = " ".join(help_of("reencrypt").split()).partition("Finding etcd")
     assert "--all" in own and "[default: 16" in own and "--cacert" not in own and "--cacert" in rest
+
+
+@pytest.mark.parametrize(
+    ("path", "command"),
+    [each for each in commands() if not isinstance(each[1], click.Group) and each[0][0] != "package"],
+    ids=lambda each: " ".join(each) if type(each) is tuple else "",
+)
+def test_no_repeated_flag_is_dropped_in_silence(path, command):
+    for option in command.params:
+        if isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+            with pytest.raises(click.UsageError, match=f"{option.opts[0]} was given 2 times"):
+                command.make_context("", [option.opts[0], "1", option.opts[-1], "2"])

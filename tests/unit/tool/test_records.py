@@ -1,16 +1,18 @@
 """The records in the Lease, which other nodes and other releases read."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 
 from kmsplugin.tool.checks.facts import DaemonKeys
-from kmsplugin.tool.checks.identify import recorded_keys, recorded_rules
+from kmsplugin.tool.checks.identify import LocalKnowledge, record_of, recorded_keys, recorded_rules
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.values import Provider
 from kmsplugin.tool.kube import records
+from kmsplugin.tool.kube.apiservers import Observation
 from kmsplugin.tool.kube.leases import digest
 from tests.harness.processes import ROOT
 from tests.unit.test_properties import edits
@@ -50,7 +52,7 @@ def test_we_write_every_field_that_a_release_reads_under_the_same_name():
         fields = json.loads(text)
         if keys := fields.get("keys"):
             fields["keys"] = keys["writes"], set(keys["holds"]), set(keys["upcoming"])
-        return fields
+        return {name: value for name, value in fields.items() if name != "file_digest"}  # That field is newer.
 
     found = records.decode(ANNOTATIONS)
     written = {name: text for each in (*found.nodes, *found.locks) for name, text in records.encode(each).items()}
@@ -75,3 +77,18 @@ def test_a_renamed_field_does_not_pass_for_an_empty_one(field):
 def test_any_edit_gives_a_record_or_a_name(text):
     found = records.decode({next(iter(ANNOTATIONS)): text})
     assert len(found.nodes + found.unreadable) == 1
+
+
+def test_a_record_ends_with_its_file_even_if_the_apiserver_hides_its_reloads_or_its_start():
+    seen = Observation(
+        "address", (1, 34), 100, 50, None, "sha256:a", 0, True, frozenset(), {}, {}, "", True, frozenset(), True
+    )
+
+    def rules_known(recorded, now):
+        record = record_of("cp-2", recorded, Rules({}), DaemonKeys())
+        (server,) = LocalKnowledge(None, None, [], DaemonKeys(), [record]).apiservers([], [now])
+        return server.rules is not None
+
+    assert rules_known(seen, seen) and not rules_known(seen, replace(seen, file_digest="sha256:b"))
+    for hidden in (replace(seen, file_digest=None), replace(seen, started=0)):
+        assert not rules_known(hidden, hidden)

@@ -12,7 +12,7 @@ from kmsplugin.daemon.core.report import BackendReport, CacheReport, KeyReport, 
 from kmsplugin.tool.checks import rules
 from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, Facts, Storage, ThisNode
 from kmsplugin.tool.checks.identify import is_about, record_of, recorded_keys, recorded_rules
-from kmsplugin.tool.checks.rules import retirement
+from kmsplugin.tool.checks.rules import next_event, retirement
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.opening import Protection
@@ -68,7 +68,7 @@ class Model:
         first = f"local:v1:{0:016x}"
         for number in range(self.random.randint(1, 3)):
             self.nodes.append(
-                Node(f"cp-{number}", self.random.random() < 0.4, file, backends, {first}, first, run=10 * number)
+                Node(f"cp-{number}", self.random.random() < 0.4, file, backends, {first}, first, run=10 + 10 * number)
             )
             self.poll(self.nodes[-1])
         return self
@@ -238,7 +238,15 @@ class Model:
             return
         facts, key = self.survey(node), old[0]
         uses = retirement.uses(facts, lambda protection: Kek(key, 1) if protection.key_id == key else None)
-        if self.permits("retire", not [*retirement.writers(facts, {key}, 0), *uses, *retirement.storage(facts)]):
+        if self.permits(
+            "retire",
+            not [
+                *retirement.writers(facts, {key}, 0),
+                *uses,
+                *retirement.storage(facts),
+                *next_event.of_down_nodes(facts),
+            ],
+        ):
             (self.vault if backend == "vault" else node.keyring).remove(key)
             self.record(node, self.daemon(node))
 

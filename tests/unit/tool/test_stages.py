@@ -35,7 +35,9 @@ def test_there_and_back(rules, named):
     encrypted = [each for each in OBJECTS if providers_of(rules, each)[0] != IDENTITY]
     assert all(providers_of(there.drop, each) == [OURS] for each in (SECRETS, *encrypted))
 
-    back = away_from_kmsplugin(there.drop, there.write, ADDRESS, ApiserverOptions())
-    assert_neighbours_read_each_other(there.drop, back.read, back.write, back.drop)
-    assert not any(OURS in rule.providers for rule in back.drop)
-    assert all(providers_of(file, each)[0] != IDENTITY for each in encrypted for file in (back.write, back.drop))
+    # `enable` keeps the file as it was. Release 8733a28 kept that of stage 2.
+    for kept in (rules, there.write):
+        back = away_from_kmsplugin(there.drop, kept, ADDRESS, ApiserverOptions())
+        assert_neighbours_read_each_other(there.drop, back.read, back.write, back.drop)
+        assert not any(OURS in rule.providers for rule in back.drop)
+        assert all(providers_of(file, each)[0] != IDENTITY for each in encrypted for file in (back.write, back.drop))

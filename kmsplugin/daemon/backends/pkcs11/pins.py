@@ -5,12 +5,8 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from kmsplugin.daemon.errors import Denied, KmsError
+from kmsplugin.daemon.errors import Denied, KmsError, LoginRejected
 from kmsplugin.daemon.files import Secret, read_secret
-
-
-class PinRejected(Denied):
-    """The token refused a login."""
 
 
 class RejectedPins:
@@ -19,6 +15,7 @@ class RejectedPins:
     def __init__(self, files: Iterable[str] = ()) -> None:
         """`files` are those that the running daemon found rejected, which a command must not try again."""
         self._rejected: dict[tuple[Path, str | None], tuple[Secret, str]] = {}
+        self._accepted: dict[Path, str] = {}
         self._turns: dict[tuple[Path, str], threading.Lock] = {}
         for path in map(Path, files):
             if (pin := _current(path)) is not None:
@@ -35,9 +32,14 @@ class RejectedPins:
                     raise _refusal(rejected[1], file)
             try:
                 yield pin.value
-            except PinRejected as error:
+            except LoginRejected as error:
                 self._rejected[path, token] = pin, str(error)
                 raise _refusal(str(error), file) from None
+            self._accepted[file] = pin.value
+
+    def changed(self, file: Path) -> bool:
+        """Whether a PIN file that has been used to log in no longer gives that PIN."""
+        return file in self._accepted and getattr(_current(file), "value", None) != self._accepted[file]
 
     def files(self) -> tuple[str, ...]:
         rejected = list(self._rejected.items())

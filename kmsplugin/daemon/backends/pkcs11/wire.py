@@ -4,8 +4,15 @@ from typing import Any
 
 import msgspec
 
-from kmsplugin.daemon.backends.pkcs11.pins import PinRejected
-from kmsplugin.daemon.errors import BadCiphertext, BadPlaintext, Denied, KmsError, Unavailable, UnknownKey
+from kmsplugin.daemon.errors import (
+    BadCiphertext,
+    BadPlaintext,
+    Denied,
+    KmsError,
+    LoginRejected,
+    Unavailable,
+    UnknownKey,
+)
 
 
 class DeviceFault(Unavailable):
@@ -14,7 +21,7 @@ class DeviceFault(Unavailable):
 
 ERRORS: dict[str, type[KmsError]] = {
     kind.__name__: kind
-    for kind in (KmsError, Unavailable, Denied, PinRejected, UnknownKey, BadCiphertext, BadPlaintext, DeviceFault)
+    for kind in (KmsError, Unavailable, Denied, LoginRejected, UnknownKey, BadCiphertext, BadPlaintext, DeviceFault)
 }
 
 

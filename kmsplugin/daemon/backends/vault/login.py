@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from kmsplugin.daemon.backends.vault.connection import Connection, Request
 from kmsplugin.daemon.backends.vault.reply import Reply
 from kmsplugin.daemon.config.schema import AgentAuth, AppRoleAuth, Auth, CertAuth, JwtAuth, TokenAuth, UserpassAuth
-from kmsplugin.daemon.errors import Busy, Denied, Unavailable
+from kmsplugin.daemon.errors import Busy, Denied, LoginRejected, Unavailable
 from kmsplugin.daemon.files import Secret, read_secret, read_text
 
 NEVER = float("inf")
@@ -196,7 +196,7 @@ class Login:
         path, body, credential = _login_request(self._auth)
         last = self._rejection if self._rejection and self._rejection.credential == credential else None
         if last and self._clock() < last.until:
-            raise Denied(last.cause)
+            raise LoginRejected(last.cause)
         if isinstance(self._auth, CertAuth):
             self._connection.close()  # A client certificate is read when a connection is made.
         asked = self._clock()
@@ -215,7 +215,7 @@ class Login:
             why = why.replace(body[name], "...") if name in body else why
         cause = f"denied: Vault rejected the login at auth/{self._auth.mount} ({why})"
         self._rejection = _Rejection(credential, cause, count, self._clock() + pauses[min(count, len(pauses) - 1)])
-        raise Denied(cause)
+        raise LoginRejected(cause)
 
 
 def _uncached(path: str, body: Mapping[str, object]) -> Request:

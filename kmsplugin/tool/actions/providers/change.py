@@ -1,5 +1,7 @@
 """Takes the steps of `enable` and `disable`, and waits for the apiserver to follow each."""
 
+import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,13 +29,14 @@ from kmsplugin.tool.etcd.resources import EVERYTHING, Selection
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.kube import kubeadm
 from kmsplugin.tool.kube.client import ApiError
+from kmsplugin.tool.kube.discovery import full_name, served_resources
 from kmsplugin.tool.kube.lock import LockHeld
 from kmsplugin.tool.node.find import Node
 from kmsplugin.tool.node.flags import FlagChanges, file_for, flags_to_keep, instructions_for
 from kmsplugin.tool.node.manifest import parse_manifest
 from kmsplugin.tool.node.manifest_edit import PendingManifest
 from kmsplugin.tool.node.processes import exact_start
-from kmsplugin.tool.node.settings import ApiserverSettings
+from kmsplugin.tool.node.settings import ENCRYPTION_FLAG, ApiserverSettings
 from kmsplugin.tool.output import tell, wait_while
 
 # Longer than the five minutes for which a kubelet may hold back a pod that has been failing.
@@ -116,7 +119,7 @@ class ProviderChange:
         target = "kmsplugin" if goal.enabling else earlier.replace("identity", "identity (plaintext)")
         effect = {READS: "can also decrypt with", WRITES: "stores new data with", DONE: "uses only"}[stage]
         tell(f"Stage {stage}: writing {look.file}, so that this node's apiserver {effect} {target}.")
-        if kept := files.write_file(look, file):
+        for kept in files.write_file(look, file):
             tell(f"Kept the old file as {kept}. Old backups may need its keys, so keep a copy off this node.")
 
     def _await_file(self) -> None:
@@ -198,11 +201,20 @@ class ProviderChange:
     def _file(self) -> Path:
         survey = self._survey
         if survey.node:
-            return file_for(survey.node.settings, survey.where.encryption_config)
+            named = survey.where.encryption_config
+            file = file_for(survey.node.settings, named)
+            if named and os.path.realpath(named) not in map(
+                os.path.realpath, (file, survey.node.settings.file_of(ENCRYPTION_FLAG) or file)
+            ):
+                raise ConfigError(
+                    f"{survey.node.settings.source} gives the apiserver {file}, not {named}",
+                    "leave --encryption-config out",
+                )
+            return file
         if self._request.enabling and (survey.where.kube.kubeconfig or survey.where.kube.in_environment):
             cluster = kubeadm.ClusterConfiguration.read(survey.kube)
-            if cluster and cluster.encryption_file:
-                return cluster.encryption_file
+            if cluster and (expected := cluster.settings.file_of(ENCRYPTION_FLAG)):
+                return expected
         raise ConfigError(
             "no apiserver was found on this machine; run this as root on a control-plane node, or give "
             "--apiserver-manifest. Before a node joins an encrypted cluster, give that cluster's --kubeconfig"
@@ -221,6 +233,9 @@ def change_providers(
     request: Request, where: ClusterFlags, key_source: KeySource, wait: float | None, *, dry_run: bool
 ) -> Outcome:
     survey = Survey(where, request.daemon, any_process=True)
+    if request.resources:
+        served = served_resources(survey.kube)
+        request = replace(request, resources=[full_name(name, served) for name in request.resources])
     change = ProviderChange(request, survey, key_source, wait)
     rollout = Rollout(change, survey, wait)
     return rollout.preview() if dry_run else rollout.run(change.folder)

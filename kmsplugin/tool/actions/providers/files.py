@@ -9,7 +9,7 @@ from kmsplugin.daemon import atomic
 from kmsplugin.tool import goyaml
 from kmsplugin.tool.actions.providers.situation import Look, kept_file
 from kmsplugin.tool.actions.providers.steps import Choice, ReplaceFile, Restart, StageFile
-from kmsplugin.tool.encryption import stages
+from kmsplugin.tool.encryption import document, stages
 from kmsplugin.tool.encryption.document import holds_keys
 from kmsplugin.tool.kube import kubeadm
 from kmsplugin.tool.node import manifest_edit
@@ -18,20 +18,31 @@ from kmsplugin.tool.node.manifest import parse_manifest
 from kmsplugin.tool.node.settings import ApiserverSettings
 
 
-def write_file(look: Look, draft: StageFile) -> Path | None:
-    """Returns where the old file was kept, if it had providers that the new one lacks, or was not ours to replace."""
-    file, kept = look.file.resolve(), None
+def write_file(look: Look, draft: StageFile) -> list[Path]:
+    """Returns the copies that it has kept: of the earlier providers, and of a file that was not ours to replace."""
+    file, kept = look.file.resolve(), []
+    if look.request.enabling and (earlier := _earlier_file(look)):
+        kept.append(_keep(earlier, kept_file(look.file)))
     if not file.exists():
         atomic.write_private(file, draft.data)
-        return None
-    if look.current.file is None or not file.samefile(look.current.file.path):
-        kept = _keep(file, file.with_name(f"{file.name}.unused")) if file.read_bytes() != draft.data else None
-    elif stages.has_old_providers(look.rules, look.socket) and look.situation.goal.enabling:
-        kept = None if stages.has_old_providers(draft.rules, look.socket) else _keep(file, kept_file(look.file))
+        return kept
+    if (look.current.file is None or not file.samefile(look.current.file.path)) and file.read_bytes() != draft.data:
+        kept.append(_keep(file.read_bytes(), file.with_name(f"{file.name}.unused")))
     if holds_keys(draft.rules) and not holds_keys(look.rules):
         file.chmod(file.stat().st_mode & 0o700)
     atomic.replace_file(file, draft.data, like=file)
     return kept
+
+
+def _earlier_file(look: Look) -> bytes | None:
+    """The file as it was before kmsplugin, unless there is no other provider to keep, or it has been kept already."""
+    place, before = kept_file(look.file), stages.without_kmsplugin(look.rules, look.socket)
+    providers = [each for rule in before for each in rule.providers if each != document.IDENTITY]
+    if look.current.file and before == look.rules:
+        return look.current.file.path.read_bytes() if providers else None
+    saved = [each for rule in document.read(place) for each in rule.providers] if place.exists() else []
+    unsaved = stages.has_old_providers(look.rules, look.socket) and any(each not in saved for each in providers)
+    return document.dump(before).encode() if unsaved else None
 
 
 def new_manifest(settings: ApiserverSettings, change: FlagChanges) -> bytes | None:
@@ -60,9 +71,8 @@ def differences(look: Look, settings: ApiserverSettings | None, step: Choice | N
             rules, stage = draft.rules, reached
 
 
-def _keep(file: Path, place: Path) -> Path:
+def _keep(data: bytes, place: Path) -> Path:
     """A different file in that place is moved on, never overwritten: it may hold the only copy of a key."""
-    data = file.read_bytes()
     if place.exists() and place.read_bytes() != data:
         names = (place.with_name(f"{place.name}.{number}") for number in itertools.count(1))
         place.rename(next(name for name in names if not name.exists()))

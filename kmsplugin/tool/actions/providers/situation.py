@@ -53,7 +53,7 @@ class Look:
         self.rules = document.read(self.current.file.path) if self.current.file else []
         # What the others have loaded decides the drafts, and the drafts' digests tell what the others have loaded.
         drafts, no_first_stage = self._draft([] if self.rules else self._recorded())
-        facts = survey.with_down_nodes(survey.look(self.current, also=[setup for _, setup in drafts]))
+        facts = survey.look(self.current, also=[setup for _, setup in drafts])
         if request.enabling and (known := [each.rules for each in facts.apiservers if not each.local and each.rules]):
             drafts, no_first_stage = self._draft(known)
         # Stage 2's file has the providers of all the others.
@@ -65,7 +65,7 @@ class Look:
             [StageFile(rules, setup.here) for rules, setup in drafts],
             flags_to_add(node.settings, file, request.daemon) if node else FlagChanges(),
             self.leftover_flags() if node and node.settings.maker == "kubeadm" else FlagChanges(),
-            destination_named=request.plaintext or request.back_to is not None,
+            plaintext=request.plaintext,
             no_first_stage=no_first_stage,
         )
 
@@ -82,7 +82,15 @@ class Look:
         if request.enabling:
             drawn = stages.toward_kmsplugin(self.rules, request.resources, others, self.socket, options)
         else:
-            drawn = stages.away_from_kmsplugin(self.rules, self._earlier(), self.socket, options)
+            drawn = stages.away_from_kmsplugin(
+                self.rules, [] if request.plaintext else self._earlier(), self.socket, options
+            )
+            if request.back_to:
+                usual, drawn = (
+                    drawn,
+                    stages.away_from_kmsplugin(self.rules, document.read(request.back_to), self.socket, options),
+                )
+                self._refuse_plaintext(usual.drop, drawn.drop)
         drafts = [
             (rules, self.current.with_file(document.dump(rules).encode(), self.file, request.daemon))
             for rules in (drawn.read, drawn.write, drawn.drop)
@@ -91,13 +99,18 @@ class Look:
         return drafts, drawn.read if isinstance(drawn.read, ConfigError) else None
 
     def _earlier(self) -> list[Rule] | None:
-        """The rules that `disable` goes back to. None stands for the providers that the file still has."""
-        request, kept = self.request, kept_file(self.file)
-        if request.plaintext:
-            return []
-        if request.back_to:
-            return document.read(request.back_to)
+        """The rules that `disable` goes back to by default. None stands for the providers that the file still has."""
+        kept = kept_file(self.file)
         return document.read(kept) if kept.exists() and not stages.has_old_providers(self.rules, self.socket) else None
+
+    def _refuse_plaintext(self, usual: list[Rule], asked: list[Rule]) -> None:
+        for earlier, rule in zip(usual, asked, strict=True):
+            if rule.providers[0] == document.IDENTITY != earlier.providers[0]:
+                raise ConfigError(
+                    f"{self.request.back_to} has no other provider for {', '.join(map(str, rule.resources))}, "
+                    "so they would be stored in plaintext",
+                    f"leave --to out to go back to {next(iter(earlier.providers[0]))}, or pass --plaintext",
+                )
 
     def _recorded(self) -> list[Rules]:
         """A guess at the cluster's rules, for a node that has no file. Nothing is allowed on the strength of it."""

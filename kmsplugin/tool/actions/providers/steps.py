@@ -38,7 +38,7 @@ class Situation:
     stage_files: Sequence[StageFile]
     flags_to_add: FlagChanges = field(default_factory=FlagChanges)
     flags_to_remove: FlagChanges = field(default_factory=FlagChanges)  # Once `disable` is done with kmsplugin.
-    destination_named: bool = False  # Whether `disable` was told where to go, by --to or --plaintext.
+    plaintext: bool = False  # Whether `disable` was given --plaintext.
     no_first_stage: ConfigError | None = None  # Why there is no file that only adds decryption.
 
     @property
@@ -112,7 +112,7 @@ def for_joining(now: Situation) -> StageFile:
 
 def _furthest(now: Situation, *, restarts: bool) -> StageFile:
     goal = now.goal
-    if not goal.enabling and not now.destination_named:
+    if not goal.enabling and not now.plaintext:
         require(rules.against_plaintext(now.facts, goal))
     # A node that is at the end already may still have to move its file.
     least = min(now.stage + 1, DONE)

@@ -7,7 +7,7 @@ asks.
 from collections.abc import Iterable
 
 from kmsplugin.tool.checks.facts import Facts
-from kmsplugin.tool.checks.rules import agreement, encryption, node, objects, visibility
+from kmsplugin.tool.checks.rules import agreement, encryption, next_event, node, objects, visibility
 from kmsplugin.tool.finding import Finding, failures, merged
 from kmsplugin.tool.output import counted
 
@@ -16,14 +16,21 @@ def check(facts: Facts) -> list[Finding]:
     """Judges the cluster as it is."""
     chosen = encryption.ALL_ENCRYPTED
     return [
-        *_seen(facts),
-        *_answer("opens", objects.summary(facts), objects.open_here(facts), objects.open_elsewhere(facts)),
+        *_seen(facts, facts.upgrade, next_event.of_down_nodes(facts)),
+        *_answer(
+            "opens",
+            objects.summary(facts),
+            objects.open_here(facts),
+            objects.open_elsewhere(facts),
+            next_event.of_restart(facts),
+        ),
         *_answer("agree", "every apiserver can read what each of the others writes", agreement.today(facts)),
         *_answer(
             "encrypted",
             f"everything that should be encrypted is under {facts.here.keys.writes}, and every apiserver uses that key",
             encryption.written(facts, chosen),
             encryption.stored(facts, chosen),
+            encryption.misspelt(facts),
         ),
     ]
 
@@ -31,8 +38,8 @@ def check(facts: Facts) -> list[Finding]:
 def check_change(facts: Facts) -> list[Finding]:
     """Judges a change to this node's files. Problems between other nodes do not count: the change may fix them."""
     return [
-        *_seen(facts),
-        *_answer("opens", objects.summary(facts), objects.open_here(facts)),
+        *_seen(facts, () if agreement.only_decrypts_more(facts) else next_event.of_down_nodes(facts)),
+        *_answer("opens", objects.summary(facts), objects.open_here(facts), next_event.of_restart(facts)),
         *_answer("agree", "this node and the others could read what each writes", agreement.after_change(facts)),
     ]
 
@@ -43,6 +50,7 @@ def verify(facts: Facts, chosen: encryption.ChosenResources) -> list[Finding]:
         unseen(facts),
         objects.open_here(facts),
         objects.open_elsewhere(facts),
+        next_event.problems(facts),
         failures(encryption.written(facts, chosen)),
         encryption.stored(facts, chosen),
     )
@@ -53,9 +61,9 @@ def unseen(facts: Facts) -> list[Finding]:
     return merged(visibility.of_storage(facts), node.problems(facts.here), visibility.of_apiservers(facts))
 
 
-def _seen(facts: Facts) -> list[Finding]:
+def _seen(facts: Facts, *more: Iterable[Finding]) -> list[Finding]:
     etcds, apiservers = counted(len(facts.storage.clusters), "etcd"), counted(len(facts.apiservers), "live apiserver")
-    return _answer("seen", f"saw the whole cluster: {etcds} and {apiservers}", unseen(facts))
+    return _answer("seen", f"saw the whole cluster: {etcds} and {apiservers}", unseen(facts), *more)
 
 
 def _answer(topic: str, proof: str, *problems: Iterable[Finding]) -> list[Finding]:

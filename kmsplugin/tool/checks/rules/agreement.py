@@ -49,6 +49,38 @@ def after_change(facts: Facts) -> Iterator[Finding]:
     yield from _pairs(facts, [*itertools.product(others + running, changed), *itertools.product(changed, others)])
 
 
+def only_decrypts_more(facts: Facts) -> bool:
+    """Whether the proposed change only adds providers or keys for decryption, which can hurt no other apiserver."""
+    local, after = facts.local, facts.here
+    if local is None or local.rules is None or after.rules is None:
+        return False
+    keys = local.keys or after.keys
+    return (
+        keys.writes == after.keys.writes
+        and keys.holds <= after.keys.holds
+        and all(
+            local.rules.writer(each) == after.rules.writer(each)
+            and set(local.rules.readers(each)) <= set(after.rules.readers(each))
+            for each in resources_in(local.rules, after.rules)
+        )
+    )
+
+
+def lacking(facts: Facts, key_id: str) -> Iterator[Finding]:
+    """The other nodes that could not decrypt, or are not known to, if this node encrypted with the key from now on."""
+    for server in facts.apiservers:
+        providers = [Provider(name) for name in server.key_digests] or [Provider("")]
+        if not server.local and not any(_holds(facts, server, provider, key_id) for provider in providers):
+            message = f"apiserver {server.name} " + (
+                f"lacked {key_id} at its last check" if server.keys else f"is not known to have {key_id}"
+            )
+            fix = (
+                f"run `kmsplugin key export | ssh {server.name} kmsplugin key import`, "
+                f"and then `kmsplugin check` on {server.name}"
+            )
+            yield Finding("failed" if server.keys else "unproven", "agree", message, fix)
+
+
 def resources_in(*all_rules: Rules | None) -> list[Resource]:
     """One name for each set of resources that these files can tell apart."""
     named = (resource for rules in all_rules if rules for resource in rules.resources)

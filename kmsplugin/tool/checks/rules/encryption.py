@@ -1,15 +1,15 @@
 """Is everything that should be encrypted under the active key, and does every apiserver use that key?"""
 
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kmsplugin.daemon.errors import quoted
+from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Apiserver, Facts
 from kmsplugin.tool.checks.rules import visibility
 from kmsplugin.tool.checks.rules.agreement import resources_in
 from kmsplugin.tool.checks.rules.node import described, not_encrypting
-from kmsplugin.tool.checks.rules.objects import describe
+from kmsplugin.tool.checks.rules.objects import describe, how_to_rewrite
 from kmsplugin.tool.checks.rules.visibility import SEE_ABOVE
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd import layout
@@ -17,6 +17,7 @@ from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.resources import EVERYTHING, SECRETS, Resource, Selection
 from kmsplugin.tool.etcd.values import IDENTITY
 from kmsplugin.tool.finding import Finding
+from kmsplugin.tool.kube.discovery import meanings
 from kmsplugin.tool.kube.leases import digest
 from kmsplugin.tool.output import counted
 
@@ -79,9 +80,39 @@ def writes_counted(key_id: str, objects: int, written: int) -> Iterator[Finding]
 def stored(facts: Facts, chosen: ChosenResources) -> Iterator[Finding]:
     for group in facts.groups:
         if chosen.covers(facts, group.resource) and (problem := staleness(facts, group)):
-            resource = shlex.quote(layout.label(group.resource))
-            fix = f"once every apiserver encrypts them with kmsplugin, run `kmsplugin reencrypt --resource {resource}`"
+            fix = activate_staged(facts, group.protection.key_id) or how_to_rewrite(
+                facts, group, ", once every apiserver encrypts them with kmsplugin"
+            )
             yield Finding("failed", "encrypted", f"{describe(group)}: {problem}", fix)
+
+
+def activate_staged(facts: Facts, key_id: str) -> str | None:
+    """The fix if the cluster is ahead of this node, as after a restore of its keyring. A rewrite would move it back."""
+    parsed, upcoming = keyid.parse(key_id), map(keyid.parse, facts.here.keys.upcoming)
+    if parsed and any(each and each.kek == parsed.kek for each in upcoming):
+        return f"run `kmsplugin key activate {parsed.version}`, since the cluster already uses that key"
+    return None
+
+
+def misspelt(facts: Facts) -> Iterator[Finding]:
+    """Names that match nothing, while kubectl would take them for a resource that is then left in plaintext."""
+    for name in unmatched(facts):
+        for meant in meanings(name, facts.served or ()):
+            if facts.here.rules and not facts.here.rules.encrypts(meant):
+                message = f"the name {name} in {facts.here.file} matches nothing, so {meant} is not encrypted"
+                yield Finding("failed", "encrypted", message, f"run `kmsplugin enable --resource {meant}`")
+
+
+def unmatched(facts: Facts) -> list[Resource]:
+    """The names that this node's file encrypts, and that the apiserver does not serve."""
+    rules, served = facts.here.rules, facts.served
+    if rules is None or served is None:
+        return []
+    return [
+        name
+        for name in rules.resources
+        if rules.encrypts(name) and not any(name.covers(each.resource) for each in served)
+    ]
 
 
 def staleness(facts: Facts, group: ObjectGroup) -> str | None:
@@ -92,7 +123,12 @@ def staleness(facts: Facts, group: ObjectGroup) -> str | None:
     if not protection.ours:
         return f"under another provider, {quoted(protection.provider, 80)[1:-1]}"
     if protection.key_id != here.keys.writes:
-        return f"under an old key, {protection.key_id}"
+        age = (
+            "a newer key that is only staged on this node"
+            if activate_staged(facts, protection.key_id)
+            else "an old key"
+        )
+        return f"under {age}, {protection.key_id}"
     if here.rules is not None:
         writer = here.rules.writer(group.resource)
         if writer.ours and writer.name != protection.provider:
@@ -173,4 +209,9 @@ def _under_active_key(facts: Facts, server: Apiserver, resources: list[Resource]
             "after a rotation, wait a minute. Otherwise, "
             "make sure that `kmsplugin status` shows the same key id on every node"
         )
-        yield Finding("failed", "encrypted", f"apiserver {server.name} encrypts with {theirs}, not {active}", fix)
+        yield Finding(
+            "failed",
+            "encrypted",
+            f"apiserver {server.name} encrypts with {theirs}, not {active}",
+            activate_staged(facts, theirs) or fix,
+        )

@@ -32,7 +32,7 @@ def of_file(here: ThisNode) -> Iterator[Finding]:
 
 
 def of_mounts(here: ThisNode) -> Iterator[Finding]:
-    return (Finding("failed", "seen", problem, fix) for problem, fix in here.mount_problems)
+    return (Finding("failed", "seen", problem, fix) for problem, fix in (*here.mount_problems, *here.start_problems))
 
 
 def of_writer(keys: DaemonKeys) -> Iterator[Finding]:

@@ -1,12 +1,14 @@
 """Can every stored object be decrypted with this node's providers and keys?"""
 
-from collections.abc import Iterator
+import shlex
+from collections.abc import Iterator, Sequence
 
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.opening import Protection
+from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.etcd.values import IDENTITY, KMS_V2
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.output import counted
@@ -113,4 +115,33 @@ def _stranded(group: ObjectGroup, file: str) -> Finding:
         "opens",
         f"{describe(group)}: stored {how}, but {file} has no {provider} for {resource}",
         f"keep that provider, or put it back, until `kmsplugin reencrypt --resource {resource}` has moved them",
+    )
+
+
+def how_to_rewrite(facts: Facts, group: ObjectGroup, then: str = "") -> str:
+    """The way to get these objects under the active key. The API cannot write every object that etcd holds."""
+    command = f"run `kmsplugin reencrypt --resource {shlex.quote(layout.label(group.resource))}`{then}"
+    if group.resource == layout.OUTSIDE:
+        return "rewrite them through the cluster that owns them"
+    if facts.served is not None and not any(layout.chooses(each.resource, group.resource) for each in facts.served):
+        return (
+            f"the API does not serve {layout.label(group.resource)}, "
+            f"so {serve_again(group.resource, facts.storage.prefix)}. Once it is served, {command}"
+        )
+    namespaces = {name.partition("/")[0] for name in group.examples if "/" in name}
+    if facts.namespaces is not None and (gone := sorted(namespaces - facts.namespaces)):
+        return f"{create_again(gone)}, and {command}"
+    return command
+
+
+def create_again(namespaces: Sequence[str]) -> str:
+    commands = " && ".join(shlex.join(["kubectl", "create", "namespace", each]) for each in namespaces)
+    return f"the API cannot write an object whose namespace was force-deleted, so run `{commands}`"
+
+
+def serve_again(resource: Resource, prefix: str) -> str:
+    delete = shlex.join(["etcdctl", "del", "--prefix", prefix + layout.folder_of(resource)])
+    return (
+        "either apply its CRD again with `served: true`, "
+        f"or take an etcd snapshot and delete the objects with `{delete}`"
     )

@@ -1,14 +1,12 @@
 """May these keys be retired? Only if no apiserver can still encrypt with them, and nothing is stored under them."""
 
-import shlex
 from collections.abc import Callable, Iterator, Set
 
 from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Apiserver, Facts
 from kmsplugin.tool.checks.rules import visibility
-from kmsplugin.tool.checks.rules.objects import describe
-from kmsplugin.tool.etcd import layout
+from kmsplugin.tool.checks.rules.objects import describe, how_to_rewrite
 from kmsplugin.tool.etcd.opening import Protection
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.finding import Finding
@@ -41,42 +39,67 @@ def writers(facts: Facts, kek_ids: Set[str], active_seconds: float) -> Iterator[
         elif not known and shown.keys() - foreign:
             message = f"apiserver {server.name} encrypts with a key id that this node does not know"
             yield Finding("unproven", "retire", message, see_node)
-    if (names := unseen_apiservers(facts)) and active_seconds < SETTLING_SECONDS:
-        message = f"apiserver {', '.join(sorted(names))} cannot be seen, and the newer key is not yet five minutes old"
-        yield Finding("unproven", "retire", message, "wait, or give a --kubeconfig, and a --server URL for each")
+        elif not known and (server.rules is None or any(each.ours for each in server.rules.all_providers)):
+            message = f"apiserver {server.name} does not show which key it encrypts with"
+            yield Finding(
+                "unproven",
+                "retire",
+                message,
+                "take the envelope encryption metrics out of its --disabled-metrics, "
+                "or run `kmsplugin check` on that node",
+            )
+    if names := ", ".join(sorted(unseen_apiservers(facts))):
+        fix = "give a --kubeconfig, and a --server URL for each"
+        if facts.nodes > 1 and not any(kek_ids & keks for keks in facts.here.keys.shared):
+            # With a keyring of its own, a node may never have been given the newer key, however long ago that was made.
+            yield Finding(
+                "unproven", "retire", f"apiserver {names} cannot be seen, and may not have the newer key", fix
+            )
+        elif active_seconds < SETTLING_SECONDS:
+            message = f"apiserver {names} cannot be seen, and the newer key is not yet five minutes old"
+            yield Finding("unproven", "retire", message, f"wait, or {fix}")
 
 
 def storage(facts: Facts) -> Iterator[Finding]:
-    """Whether the scan was of this cluster, and of all of it."""
-    storage = facts.storage
+    """Whether the scan was of the cluster that uses this config, and of all of it."""
+    storage, keys = facts.storage, facts.here.keys
     yield from visibility.of_etcds(facts)
-    if storage.named_by_node or storage.foreign or (storage.live_leases and not facts.api_problem):
+    if storage.foreign:
         return
-    # Neither the node nor the API vouches for this etcd, so its content must.
     ours = {
         group.resource
         for group in facts.groups
-        if facts.here.keys.opens(group.protection.key_id) or group.protection.transit_version
+        if keys.opens(group.protection.key_id) or group.protection.transit_version
     }
-    if not ours:
-        message = "this etcd holds nothing under any key of this node, so it may be another cluster's"
-        yield Finding("unproven", "seen", message, "check --etcd, and give a --kubeconfig to match it with")
+    shown = (facts.key_ids.get(each, "") for server in facts.apiservers for each in server.key_digests.values())
+    if not ours and not any(map(keys.opens, shown)):
+        message = (
+            "this cluster stores nothing under any key of this config, and no apiserver of it shows one, "
+            "so it may be another cluster"
+        )
+        yield Finding(
+            "unproven",
+            "seen",
+            message,
+            "check that --etcd and --kubeconfig, or ETCDCTL_ENDPOINTS and KUBECONFIG, belong to --config",
+        )
     elif storage.leases or SECRETS not in ours:
         # Only data that no apiserver has ever run on can do without a live Lease.
         yield from visibility.of_liveness(facts)
+    yield from visibility.of_completeness(facts)
 
 
 def uses(facts: Facts, needs: Callable[[Protection], Kek | None]) -> Iterator[Finding]:
     for group in facts.groups:
-        resource, example = layout.label(group.resource), group.examples[0]
         if kek := needs(group.protection):
-            message = f"still in use: v{kek.version} protects {describe(group)}"
-            fix = f"run `kmsplugin reencrypt --resource {shlex.quote(resource)}`, then try again"
-            if group.resource == layout.OUTSIDE:
-                fix = "rewrite them through the cluster that owns them"
-            yield Finding("failed", "retire", message, fix)
+            yield Finding(
+                "failed",
+                "retire",
+                f"still in use: v{kek.version} protects {describe(group)}",
+                how_to_rewrite(facts, group, ", then try again"),
+            )
         elif group.protection.outcome == "damaged":
-            message = f"cannot tell which key protects {resource} {example}: {group.protection.problem}"
+            message = f"cannot tell which key protects {describe(group)}: {group.protection.problem}"
             yield Finding("unproven", "retire", message, "restore it from a backup, or delete it")
 
 

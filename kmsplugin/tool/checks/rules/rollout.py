@@ -1,10 +1,9 @@
 """How far has each apiserver come in `enable` or `disable`, and may this node take the next step?"""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kmsplugin.tool.checks.facts import Facts
-from kmsplugin.tool.checks.rules import agreement, check, encryption, node, objects, unseen, visibility
+from kmsplugin.tool.checks.rules import agreement, check, encryption, next_event, node, objects, unseen, visibility
 from kmsplugin.tool.checks.rules.agreement import resources_in
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.inventory import ObjectGroup
@@ -56,13 +55,18 @@ def against_file(facts: Facts, *, restarts: bool) -> list[Finding]:
     """What speaks against this node's apiserver taking its proposed file now."""
     here, local = facts.here.rules, facts.local
     others = [each for each in facts.apiservers if not each.local]
-    found = [*visibility.of_storage(facts), *node.problems(facts.here), *_unreadable(facts)]
+    found = [
+        *visibility.of_storage(facts),
+        *node.problems(facts.here),
+        *_unreadable(facts),
+        *next_event.of_restart(facts),
+    ]
     between = [*visibility.of_apiservers(facts), *agreement.after_change(facts)]
-    if local and local.rules is not None and here is not None and _only_reads_more(local.rules, here):
+    if agreement.only_decrypts_more(facts):
         # That can hurt no other apiserver, so it need not be known what they run.
         found += failures(between)
     else:
-        found += between + ([] if any(each.rules == here for each in others) else list(_down(facts)))
+        found += between + ([] if any(each.rules == here for each in others) else list(next_event.of_down_nodes(facts)))
     for server in others if restarts and local else ():
         if not server.ready:
             message = f"apiserver {server.name} is not ready, and this step restarts another"
@@ -115,29 +119,20 @@ def against_rewrite(facts: Facts, goal: Goal) -> list[Finding]:
 def unfinished(facts: Facts, goal: Goal) -> list[Finding]:
     """For a node that has taken its last step. The objects must have been scanned."""
     if goal.enabling:
-        return [each for each in (*check(facts), *_down(facts)) if each.status != "proven"]
-    return [*_unsound(facts), *_down(facts)]
+        return [each for each in check(facts) if each.status != "proven"]
+    return [*_unsound(facts), *facts.upgrade, *next_event.of_down_nodes(facts)]
 
 
 def _unsound(facts: Facts) -> list[Finding]:
-    return [*unseen(facts), *_unreadable(facts), *objects.open_elsewhere(facts), *agreement.today(facts)]
+    return [
+        *unseen(facts),
+        *_unreadable(facts),
+        *next_event.of_restart(facts),
+        *objects.open_elsewhere(facts),
+        *agreement.today(facts),
+    ]
 
 
 def _unreadable(facts: Facts) -> list[Finding]:
     """Objects under a KMS v1 plugin cannot be tried. They stay as readable as they are while the file has it."""
     return failures(objects.open_here(facts))
-
-
-def _down(facts: Facts) -> Iterator[Finding]:
-    for name in facts.down:
-        message = f"the apiserver of {name} is down, and may come back with another file"
-        lease = f"kubectl -n kube-system delete lease -l kubernetes.io/hostname={name}"
-        fix = f"bring it back; if it is gone for good, delete its Node, and run `{lease}`"
-        yield Finding("unproven", "seen", message, fix)
-
-
-def _only_reads_more(before: Rules, after: Rules) -> bool:
-    return all(
-        before.writer(each) == after.writer(each) and set(before.readers(each)) <= set(after.readers(each))
-        for each in resources_in(before, after)
-    )

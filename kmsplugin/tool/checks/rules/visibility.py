@@ -13,6 +13,7 @@ _EVERY_ETCD = "name every etcd with --etcd A,B, or run this on a control-plane n
 def of_storage(facts: Facts) -> Iterator[Finding]:
     yield from of_etcds(facts)
     yield from of_liveness(facts)
+    yield from of_completeness(facts)
 
 
 def of_etcds(facts: Facts) -> Iterator[Finding]:
@@ -25,6 +26,21 @@ def of_etcds(facts: Facts) -> Iterator[Finding]:
     if storage.absent and not storage.foreign:
         message = f"etcd at {read} holds no {' or '.join(storage.absent[:3])}, so the cluster has another etcd"
         yield Finding("unproven", "seen", message, _EVERY_ETCD)
+
+
+def of_completeness(facts: Facts) -> Iterator[Finding]:
+    if facts.storage.absent is None and not facts.storage.foreign:
+        message = (
+            "no apiserver said which resources it stores, "
+            f"so the cluster may have another etcd than {_endpoints(facts)}"
+        )
+        yield Finding(
+            "unproven",
+            "seen",
+            message,
+            "run this on a control-plane node, "
+            "or give a --kubeconfig that may read the apiservers' metric apiserver_resource_objects",
+        )
 
 
 def of_liveness(facts: Facts) -> Iterator[Finding]:
