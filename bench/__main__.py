@@ -10,12 +10,14 @@ from pathlib import Path
 
 from bench.cluster import ClusterBench
 from bench.daemon import DaemonBench
+from bench.many import ManyBench
 from bench.measure import Scores
 from bench.scan import ScanBench
 from tests.harness.processes import ROOT
 
-PARTS: dict[str, type[DaemonBench | ClusterBench | ScanBench]] = {
+PARTS: dict[str, type[DaemonBench | ManyBench | ClusterBench | ScanBench]] = {
     "daemon": DaemonBench,
+    "many": ManyBench,
     "cluster": ClusterBench,
     "scan": ScanBench,
 }

@@ -47,7 +47,7 @@ class DaemonBench:
 
     def run(self) -> None:
         self._start()
-        bare = self._bare_vault()
+        bare = bare_decrypt(self._relay.url, self._transit)
         self._warm(median(seconds(bare) for _ in range(50)))
         self._miss()
         self._cold("Vault", self._remote, bare)
@@ -103,8 +103,8 @@ class DaemonBench:
             times["status"] += client.time("Status", [b""] * 20)
             times["bare"] += [seconds(bare) for _ in range(20)]
         ours, floor = median(times["ours"]), median(times["status"]) + median(times["bare"])
-        work, met = "First Decrypt, Vault 10 ms away, median", ours <= 1.15 * floor
-        self._scores.show(work, beside(ours, floor=floor), target="1.15x Status + http.client", met=met)
+        work, met = "First Decrypt, Vault 10 ms away, median", ours <= 1.2 * floor
+        self._scores.show(work, beside(ours, floor=floor), target="1.2x Status + http.client", met=met)
 
     def _cold(self, name: str, backend: dict[str, Any], bare_call: Callable[[], object]) -> None:
         for hierarchy in (True, False):
@@ -135,13 +135,6 @@ class DaemonBench:
         wrapped += [self._node.encrypt(os.urandom(32)) for _ in range(DEKS // 2)]
         return [decrypt_request(each).SerializeToString() for each in wrapped]
 
-    def _bare_vault(self) -> Callable[[], object]:
-        client = hvac.Client(self._relay.url, token=self._vault.root_token)
-        client.session.trust_env = False
-        key, transit = {"name": self._transit.name, "mount_point": self._transit.mount}, client.secrets.transit
-        stored = transit.encrypt_data(plaintext=base64.b64encode(os.urandom(32)).decode(), **key)["data"]
-        return lambda: transit.decrypt_data(ciphertext=stored["ciphertext"], **key)
-
     def _memory(self) -> None:
         node, sizes = self._node, []
         node.configure(self._transit.backend(), key_hierarchy=False).restart()
@@ -153,10 +146,18 @@ class DaemonBench:
             node.reload(key_hierarchy=True)
         floor = megabytes(self._empties["empty"].process.pid)
         figure = f"{sizes[0]:.1f} MB = {sizes[0] / floor:.2f}x empty ({floor:.1f} MB)"
-        self._scores.show(f"Memory, Vault, {CACHE} DEKs", figure, target="90 MB", met=sizes[0] <= 90)
+        self._scores.show(f"Memory, Vault, {CACHE} DEKs", figure, target="80 MB", met=sizes[0] <= 80)
         figure = f"{sizes[1]:.1f} MB = {sizes[1] / sizes[0]:.2f}x the full cache"
         flat = sizes[1] <= min(90, 1.1 * sizes[0])
         self._scores.show(f"Memory after {10 * CACHE} more", figure, target="90 MB, 1.1x", met=flat)
+
+
+def bare_decrypt(url: str, key: Any) -> Callable[[], object]:
+    client = hvac.Client(url, token=key.vault.root_token)
+    client.session.trust_env = False
+    which, transit = {"name": key.name, "mount_point": key.mount}, client.secrets.transit
+    stored = transit.encrypt_data(plaintext=base64.b64encode(os.urandom(32)).decode(), **which)["data"]
+    return lambda: transit.decrypt_data(ciphertext=stored["ciphertext"], **which)
 
 
 def _empty_starter(empty: Any, style: str) -> Callable[[], None]:

@@ -19,3 +19,8 @@ path "transit/keys/kubernetes/config" {
     "min_encryption_version" = []
   }
 }
+
+# With operator_auth, a command revokes the token that it logged in for. It never revokes one from --token-file.
+path "auth/token/revoke-self" {
+  capabilities = ["update"]
+}

@@ -23,6 +23,11 @@ path "auth/token/renew-self" {
   capabilities = ["update"]
 }
 
+# The daemon and each command revoke a token that they logged in for, once they are done with it.
+path "auth/token/revoke-self" {
+  capabilities = ["update"]
+}
+
 # Shows that the token cannot make a key, which saves each Encrypt a request; and lets `kmsplugin doctor` see
 # whether it may do too much.
 path "sys/capabilities-self" {

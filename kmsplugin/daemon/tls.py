@@ -35,6 +35,8 @@ def client_context(ca: Pem | None, pair: tuple[Pem, Pem] | None, error: type[Kms
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     # A file with only the issuing CA is enough for Go. OpenSSL would go on to look for a root.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    # urllib3 would set this for each connection, which frees memory that another thread's handshake may be reading.
+    context.set_alpn_protocols = lambda alpn_protocols: None  # type: ignore[method-assign]
     if ca := ca or system_authorities():
         try:
             context.load_verify_locations(cadata=ca.data.decode("ascii", "ignore") or "-")

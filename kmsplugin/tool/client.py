@@ -1,6 +1,7 @@
 """How a command talks to the running daemon."""
 
 import re
+import secrets
 import socket
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
@@ -50,7 +51,7 @@ class KeySource(Protocol):
         """Reads every backend again, and says what came of it."""
 
     def unwrap(self, wrapped: WrappedDek) -> bytes:
-        """Opens a DEK as a daemon that has just started would, with no help from memory."""
+        """Opens a DEK as a daemon that has just started would, with no help from memory. Any thread may call it."""
 
 
 class KmsPlugin:
@@ -109,12 +110,13 @@ class DaemonClient(KmsPlugin):
     def __init__(self, address: SocketAddress) -> None:
         super().__init__(address)
         self._admin = admin_pb2_grpc.AdminStub(self._channel)
+        self._proof_id = new_proof_id()
 
     def report(self) -> Report:
         return _report(self._ask(lambda: self._admin.GetReport(admin_pb2.GetReportRequest(), timeout=_TIMEOUT)))
 
     def refresh(self) -> Report:
-        request = admin_pb2.RefreshRequest()
+        request, self._proof_id = admin_pb2.RefreshRequest(), new_proof_id()
         return _report(self._ask(lambda: self._admin.Refresh(request, timeout=_BACKEND_TIMEOUT)))
 
     def try_restart(self) -> RestartReport:
@@ -126,12 +128,21 @@ class DaemonClient(KmsPlugin):
         )
 
     def unwrap(self, wrapped: WrappedDek) -> bytes:
-        """Decrypt alone might answer from memory, so Prove goes first. Only Decrypt, which is logged, gives a DEK."""
         request = admin_pb2.ProveRequest(
-            key_id=wrapped.key_id, ciphertext=wrapped.ciphertext, annotations=wrapped.annotations
+            key_id=wrapped.key_id,
+            ciphertext=wrapped.ciphertext,
+            annotations=wrapped.annotations,
+            proof_id=self._proof_id,
         )
-        self._ask(lambda: self._admin.Prove(request, timeout=_BACKEND_TIMEOUT))
-        return self.decrypt(wrapped)
+        # A 0.1.0 daemon does not return the DEK that it has proven.
+        return self._ask(lambda: self._admin.Prove(request, timeout=_BACKEND_TIMEOUT)).plaintext or self.decrypt(
+            wrapped
+        )
+
+
+def new_proof_id() -> str:
+    """A refresh begins a new proof, which takes nothing on trust from the one before."""
+    return f"kmsplugin-command-{secrets.token_hex(8)}"
 
 
 def daemon_of(source: ConfigSource) -> DaemonClient:

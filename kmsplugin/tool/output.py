@@ -1,13 +1,17 @@
 """Results go to standard output, as text or as one JSON object. Everything else goes to standard error."""
 
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
+from typing import TypeVar
 
 import click
 import msgspec
 
 from kmsplugin.daemon.errors import KmsError, printable
+
+T = TypeVar("T")
 
 
 def print_json(result: object, *, ok: bool) -> None:
@@ -57,3 +61,12 @@ def wait_while(obstacles: Callable[[], list[str]], seconds: float, fix: str = ""
         if left != told:
             tell(f"Waiting: {(told := left)}")
         time.sleep(pause)
+
+
+def with_progress(items: Iterable[T], doing: str, unit: str) -> Iterable[T]:
+    """Shows a count, if standard error is a terminal and the work takes more than a moment."""
+    if not (sys.stderr and sys.stderr.isatty()):
+        return items
+    from tqdm import tqdm
+
+    return tqdm(items, desc=doing, unit=unit, leave=False, delay=0.5, miniters=1)

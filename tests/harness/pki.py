@@ -20,9 +20,10 @@ class Authority:
             name, self._key, [(x509.BasicConstraints(True, None), True), (usage, True)]
         )
 
-    def issue(self, name):
-        """The paths of a certificate and its key, for a loopback server or a client."""
+    def issue(self, name, host=None):
+        """The paths of a certificate and its key, for a client, or for a server on loopback or named `host`."""
         hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+        hosts = [x509.DNSName(host)] if host else hosts
         uses = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         extensions = [(x509.SubjectAlternativeName(hosts), False), (uses, False), (issuer, False)]

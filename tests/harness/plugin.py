@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import grpc
+import requests
+from prometheus_client.parser import text_string_to_metric_families
 
 from kmsplugin.daemon.rpc import kms_pb2, kms_pb2_grpc
 from tests.harness.processes import Process, unshare, wait_until
@@ -151,6 +153,15 @@ class Plugin:
         """Reading the log also shows that every line is JSON."""
         lines = [json.loads(line) for line in self.process.log.read_text().split("\n")[:-1]]
         return [line for line in lines if event in (None, line["event"])]
+
+    def get(self, path):
+        with requests.Session() as session:
+            session.trust_env = False
+            return session.get(f"http://{self.settings['metrics_address']}{path}", timeout=10)
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.get("/metrics").text)
+        return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
     def _answers(self):
         try:

@@ -33,6 +33,7 @@ def find(name):
         os.environ["PATH"],
         CONDA / "bin",
         ROOT / ".tools/debian/usr/bin",
+        ROOT / ".tools/debian/usr/sbin",
     )
     return shutil.which(name, path=os.pathsep.join(str(place) for place in places if place))
 

@@ -21,6 +21,7 @@ class Relay:
         self._flowing = threading.Event()
         self._listener = None
         self._sockets = set()
+        self._forgotten = set()
         self.restore()
 
     def restore(self):
@@ -31,6 +32,20 @@ class Relay:
 
     def hang(self):
         self._flowing.clear()
+
+    def hang_anew(self):
+        """Closes the open connections first. A request that gets no answer on one is sent again, and counts twice."""
+        self.refuse()
+        self.restore()
+        self.hang()
+
+    def forget(self):
+        """As a firewall does: what is sent on the connections that are open now is dropped, with no reset."""
+        self._forgotten |= self._sockets
+
+    @property
+    def connections(self):
+        return self._sockets.copy()
 
     def refuse(self):
         listener, self._listener = self._listener, None
@@ -66,6 +81,8 @@ class Relay:
     def _pump(self, source, sink, outward):
         with contextlib.suppress(OSError):
             while (data := source.recv(1 << 16)) and self._listener:
+                if source in self._forgotten:
+                    continue
                 # The whole delay falls on a request's first line, so a body that follows does not pay it again.
                 if outward and b" HTTP/1.1\r\n" in data:
                     self.requests.append(data.partition(b" HTTP/1.1\r\n")[0].decode("latin-1"))

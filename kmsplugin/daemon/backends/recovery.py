@@ -28,6 +28,7 @@ class RecoveryBackend:
 
     name = "recovery"
     timeout = 3.0
+    max_calls = 8
     shared = False
 
     def __init__(self, key_file: Path) -> None:

@@ -15,6 +15,7 @@ from kmsplugin.daemon.config import shapes
 from kmsplugin.daemon.config.pkcs11uri import Pkcs11Uri
 from kmsplugin.daemon.config.schema import (
     UNSET_PATH,
+    AppRoleAuth,
     BackendConfig,
     Config,
     Duration,
@@ -23,7 +24,7 @@ from kmsplugin.daemon.config.schema import (
     RecoveryConfig,
     VaultConfig,
 )
-from kmsplugin.daemon.errors import ConfigError
+from kmsplugin.daemon.errors import ConfigError, quoted
 from kmsplugin.daemon.files import read_text
 
 DEFAULT_PATH = Path("/etc/kmsplugin/config.toml")
@@ -157,6 +158,8 @@ def _problems(config: Config, folder: Path) -> Iterator[tuple[str, str]]:
     for at, backend in enumerate(config.backend):
         if isinstance(backend, VaultConfig | Pkcs11Config) and backend.timeout < _SHORTEST_INTERVAL:
             yield f"backend[{at}].timeout", "must be 50ms or more"
+        if isinstance(backend, VaultConfig):
+            yield from ((f"backend[{at}].{setting}", problem) for setting, problem in _vault_problems(backend))
         if backend in config.backend[:at]:
             yield f"backend[{at}]", "repeats an earlier backend; configure each key once"
     writer = config.backend[0]
@@ -164,6 +167,19 @@ def _problems(config: Config, folder: Path) -> Iterator[tuple[str, str]]:
         yield "backend[0]", "a recovery backend only reads old data; put a backend that can encrypt first"
     if config.key_hierarchy and isinstance(writer, Pkcs11Config) and writer.key_type not in (None, "aes"):
         yield ("key_hierarchy", "an RSA key cannot derive an intermediate key; use an AES key, or turn this off")
+
+
+def _vault_problems(config: VaultConfig) -> Iterator[tuple[str, str]]:
+    for setting, auth in (("auth", config.auth), ("operator_auth", config.operator_auth)):
+        if isinstance(auth, AppRoleAuth) and (auth.role_id is None) == (auth.role_id_file is None):
+            yield setting, "give either role_id or role_id_file"
+    if (config.client_cert_file is None) != (config.client_key_file is None):
+        yield "client_cert_file", "give both client_cert_file and client_key_file; they may name one file"
+    for name in config.header_files:
+        if not re.fullmatch("[A-Za-z0-9_-]+", name):
+            yield "header_files", f"{quoted(name)} is not a header's name"
+        elif re.fullmatch("x-vault-.*|content-.*|transfer-encoding|connection", name.lower()):
+            yield "header_files", f"kmsplugin sets {name} itself"
 
 
 def _hint(error: shapes.WrongShape) -> str:

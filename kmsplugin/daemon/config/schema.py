@@ -54,8 +54,9 @@ class TokenAuth(Table, frozen=True, tag_field="method", tag="token"):
 
 
 class AppRoleAuth(Table, frozen=True, tag_field="method", tag="approle"):
-    role_id: Name
     secret_id_file: Path
+    role_id: Name | None = None
+    role_id_file: Path | None = None
     mount: Name = "approle"
 
 
@@ -98,6 +99,12 @@ class VaultConfig(Table, frozen=True, tag_field="type", tag="vault"):
     mount: Name = "transit"
     namespace: str | None = None
     ca_file: Path | None = None
+    client_cert_file: Path | None = None
+    client_key_file: Path | None = None
+    tls_server_name: Annotated[str, Meta(pattern=r"^[\w:-]{1,63}(\.[\w-]{1,63})*\Z")] | None = None
+    header_files: dict[str, Path] = field(default_factory=dict)
+    proxy: str | None = None
+    max_calls: Annotated[int, Meta(ge=1, le=256)] = 32
     read_plain_transit: bool = False
     timeout: Duration = Duration(3)
 
@@ -140,6 +147,7 @@ class Config(Table, frozen=True):
     outage_grace: Duration = Duration(3600)
     restart_check_interval: Duration = Duration(12 * 3600)
     key_hierarchy: bool = False
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
     metrics_address: str | None = None
     recovery_public_key: str | None = None
     cache: CacheConfig = CacheConfig()

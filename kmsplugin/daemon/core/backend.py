@@ -1,6 +1,6 @@
 """What the daemon needs from the holder of a KEK."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Protocol, runtime_checkable
@@ -61,6 +61,10 @@ class Backend(Protocol):
         """Seconds after which one of its requests has failed."""
 
     @property
+    def max_calls(self) -> int:
+        """How many calls it may be given at once."""
+
+    @property
     def shared(self) -> bool:
         """Whether every node that uses it sees the same keys, as opposed to a copy of its own."""
 
@@ -87,6 +91,14 @@ class Unseals(Protocol):
 
     def prove_unsealing(self) -> None:
         """Raises Unavailable if a start would fail now. The backend goes on working."""
+
+
+@runtime_checkable
+class UnwrapsMany(Protocol):
+    """A backend that can unwrap many values in one request."""
+
+    def unwrap_many(self, items: Sequence[tuple[Kek, bytes, bytes]]) -> list[bytes] | None:
+        """Each item has the arguments of `unwrap`. Returns None unless all of them open."""
 
 
 class ForeignReader(Protocol):

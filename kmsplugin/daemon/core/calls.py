@@ -24,7 +24,7 @@ T = TypeVar("T")
 # Is told the operation, the outcome and the seconds of each call.
 OnCall = Callable[[str, str, float], None]
 
-MAX_WAITING = 1024
+MAX_WAITING = 4096
 _BUSY_PAUSE = 0.1
 _OUTCOMES = {Denied: "denied", LoginRejected: "denied", UnknownKey: "unknown_key", BadCiphertext: "bad_ciphertext"}
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from kmsplugin.daemon.core.backend import Backend, Kek
+from kmsplugin.daemon.core.batching import Unwrapper
 from kmsplugin.daemon.core.calls import BackendCaller, Deadline
 from kmsplugin.daemon.core.memory import Intermediate, KeyCache
 from kmsplugin.daemon.core.policy import Hooks, Policy
@@ -33,7 +34,6 @@ log = logging.getLogger("kmsplugin")
 
 _CANNOT_DERIVE = "this key cannot derive an intermediate key; use an AES key, or set key_hierarchy = false"
 _PROBE_AAD = b"kmsplugin/v1/probe"
-_CALLS_AT_ONCE = 8
 _REFRESH_GAP = 0.5  # The least time between a refresh and one that a caller asks for.
 _DERIVE_RETRY = 60.0
 _LONGEST_RETRY = 30.0
@@ -64,7 +64,8 @@ class Monitor:
         self.name = name
         self.state = state
         on_call, limit = functools.partial(shared.hooks.on_backend_call, name), 2 * backend.timeout
-        self.requests = BackendCaller(_CALLS_AT_ONCE, limit, on_call)
+        self.requests = BackendCaller(backend.max_calls, limit, on_call)
+        self.unwrapper = Unwrapper(backend, self.requests)
         # The refresh has slots of its own, so that stuck requests cannot hide a backend's return.
         self._refreshes = BackendCaller(2, limit, on_call)
         self._policy, self._shared, self._clock = policy, shared, shared.hooks.clock
@@ -89,6 +90,7 @@ class Monitor:
             if pending is not None:
                 pending.cancel()
         self._next_refresh.set()
+        await self.unwrapper.drain()
         await asyncio.gather(self.requests.drain(), self._refreshes.drain())
 
     async def refresh(self) -> None:

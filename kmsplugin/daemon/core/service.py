@@ -1,7 +1,9 @@
 """Status, Encrypt and Decrypt. All of it runs on one event loop, and only a call to a backend leaves it."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from kmsplugin.daemon.core.active_backends import ActiveBackends, Status
@@ -18,6 +20,7 @@ T = TypeVar("T")
 _UNKNOWN_ID_GAP = 1.0
 _VERSIONS_AHEAD = 8
 _MISSING_KEPT, _MISSING_SECONDS = 8, 15 * 60
+_MOST_PROOFS, _PROOF_SECONDS = 64, 60
 _ASKED_IN_VAIN = "the apiserver recently asked for key id {}, which this node lacks, so some of its reads fail"
 
 
@@ -29,12 +32,21 @@ class Route(NamedTuple):
     foreign: bool  # The backend does not list the DEK's key id, and opens it in a way of its own.
 
 
+@dataclass
+class _Proof:
+    """What the backends have already shown to one command that is opening many DEKs."""
+
+    unsealed: set[str] = field(default_factory=set)  # Names of backends.
+    intermediates: dict[str, bytes] = field(default_factory=dict, repr=False)  # By KEK id.
+
+
 class KeyService:
     """Answers the apiserver's three calls, from memory where it can and from the backends where it must."""
 
     def __init__(self, active: ActiveBackends) -> None:
         self._active = active
         self._memory = active.memory
+        self._proofs: dict[str, _Proof] = {}
         self._missing = MissingKeys(active.shared.hooks.clock)
 
     def status(self) -> Status:
@@ -91,12 +103,21 @@ class KeyService:
             return keep(dek)
         return await self._memory.share_miss(slot, deadline, unwrap)
 
-    async def prove(self, wrapped: WrappedDek, deadline: Deadline) -> bytes:
-        """Opens a DEK with no help from memory, as a daemon that has just started would have to."""
-        route = await self._find(wrapped)
-        if isinstance(backend := route.monitor.backend, Unseals):
-            await route.monitor.requests.call("list", backend.prove_unsealing, deadline)
-        return await self._unwrap(route, wrapped, deadline)
+    async def prove(self, wrapped: WrappedDek, deadline: Deadline, proof_id: str = "") -> bytes:
+        """Opens a DEK with no help from memory, as a daemon that has just started would have to.
+
+        Such a daemon would unseal its keyring once, and unwrap each intermediate key once. So calls with the same
+        `proof_id` share those.
+        """
+        route, proof = await self._find(wrapped), self._proof(proof_id)
+        monitor, kek_id = route.monitor, route.kek.id
+        if isinstance(monitor.backend, Unseals) and monitor.name not in proof.unsealed:
+            await monitor.requests.call("list", monitor.backend.prove_unsealing, deadline)
+            proof.unsealed.add(monitor.name)
+        if kek_id in proof.intermediates and isinstance(form := envelope.decode(wrapped.ciphertext), Hierarchical):
+            with contextlib.suppress(BadCiphertext):
+                return form.unseal(proof.intermediates[kek_id], wrapped.key_id)
+        return await self._unwrap(route, wrapped, deadline, proof)
 
     def report(self) -> Report:
         backend_set, (healthz, key_id) = self._active.serving, self.status()
@@ -114,6 +135,12 @@ class KeyService:
             missing_key_ids=missing,
             key_active_seconds=self._active.shared.hooks.clock() - self._active.writing_since,
         )
+
+    def _proof(self, proof_id: str) -> _Proof:
+        if proof_id and proof_id not in self._proofs and len(self._proofs) < _MOST_PROOFS:
+            self._proofs[proof_id] = _Proof()
+            asyncio.get_running_loop().call_later(_PROOF_SECONDS, self._proofs.pop, proof_id)
+        return self._proofs.get(proof_id) or _Proof()
 
     def _route(self, wrapped: WrappedDek, reasons: list[str]) -> Route | None:
         """A working backend that lists the KEK comes first, then one that claims the DEK, then a failing one."""
@@ -160,7 +187,9 @@ class KeyService:
                 raise
             return None  # Our copy may be the wrong one, so the backend gets to unwrap the one in the ciphertext.
 
-    async def _unwrap(self, route: Route, wrapped: WrappedDek, deadline: Deadline) -> bytes:
+    async def _unwrap(
+        self, route: Route, wrapped: WrappedDek, deadline: Deadline, proof: _Proof | None = None
+    ) -> bytes:
         monitor, kek, backend = route.monitor, route.kek, route.monitor.backend
         if monitor.state.closed:
             raise Unavailable(monitor.cause)
@@ -171,19 +200,26 @@ class KeyService:
             sample = Sample(form.wrapped, Direct.aad(wrapped.key_id))
         else:
             sample = Sample(form.carried, envelope.carried_aad(kek.id))
-        unwrapped = await _call(monitor, "unwrap", lambda: backend.unwrap(kek, *sample), deadline)
+        unwrapped = await _watched(monitor, "unwrap", monitor.unwrapper.unwrap(kek, *sample, deadline))
         self._active.shared.samples.setdefault(kek.id, sample)
         if isinstance(form, Direct):
             return unwrapped
         dek = form.unseal(unwrapped, wrapped.key_id)
+        if proof is not None:
+            proof.intermediates[kek.id] = unwrapped
         if self._active.serving.policy.hierarchy:
             self._memory.keep_intermediate(kek.id, Intermediate(unwrapped))
         return dek
 
 
 async def _call(monitor: Monitor, operation: str, work: Callable[[], T], deadline: Deadline) -> T:
+    return await _watched(monitor, operation, monitor.requests.call(operation, work, deadline))
+
+
+async def _watched(monitor: Monitor, operation: str, call: Awaitable[T]) -> T:
+    """Has the monitor look at a backend that fails, and puts the backend's name in the error."""
     try:
-        return await monitor.requests.call(operation, work, deadline)
+        return await call
     except (Unavailable, UnknownKey, NoWritingKey) as error:
         if not isinstance(error, Busy):  # A refresh would only add to its load.
             monitor.refresh_after_failure(operation)

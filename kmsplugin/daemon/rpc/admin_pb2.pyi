@@ -76,8 +76,11 @@ class ProveRequest(_message.Message):
     KEY_ID_FIELD_NUMBER: _builtins.int
     CIPHERTEXT_FIELD_NUMBER: _builtins.int
     ANNOTATIONS_FIELD_NUMBER: _builtins.int
+    PROOF_ID_FIELD_NUMBER: _builtins.int
     key_id: _builtins.str
     ciphertext: _builtins.bytes
+    proof_id: _builtins.str
+    """For a minute, calls with the same id share one unsealing of a keyring and one unwrap of each intermediate key."""
     @_builtins.property
     def annotations(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
     def __init__(
@@ -86,10 +89,11 @@ class ProveRequest(_message.Message):
         key_id: _builtins.str = ...,
         ciphertext: _builtins.bytes = ...,
         annotations: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        proof_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "ciphertext", b"ciphertext", "key_id", b"key_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["annotations", b"annotations", "ciphertext", b"ciphertext", "key_id", b"key_id", "proof_id", b"proof_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -99,12 +103,17 @@ Global___ProveRequest: _TypeAlias = ProveRequest  # noqa: Y015
 class ProveResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    PLAINTEXT_FIELD_NUMBER: _builtins.int
+    plaintext: _builtins.bytes
+    """The DEK, if a proof_id was given. The call is then logged, as a Decrypt is."""
     def __init__(
         self,
+        *,
+        plaintext: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["plaintext", b"plaintext"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

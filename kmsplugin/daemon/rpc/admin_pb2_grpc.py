@@ -74,7 +74,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Prove(self, request, context):
-        """Opens a wrapped DEK as a new daemon would, with nothing from memory, and throws the DEK away.
+        """Opens a wrapped DEK as a new daemon would, with nothing from memory.
         It fails with Decrypt's status codes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -36,7 +36,7 @@ class AdminStub:
     Refresh: _grpc.UnaryUnaryMultiCallable[_admin_pb2.RefreshRequest, _admin_pb2.Report]
     """Reads every backend again, then answers. One that has not finished by the call's deadline shows as degraded."""
     Prove: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ProveRequest, _admin_pb2.ProveResponse]
-    """Opens a wrapped DEK as a new daemon would, with nothing from memory, and throws the DEK away.
+    """Opens a wrapped DEK as a new daemon would, with nothing from memory.
     It fails with Decrypt's status codes.
     """
     TryRestart: _grpc.UnaryUnaryMultiCallable[_admin_pb2.TryRestartRequest, _admin_pb2.RestartReport]
@@ -50,7 +50,7 @@ class AdminAsyncStub(AdminStub):
     Refresh: _aio.UnaryUnaryMultiCallable[_admin_pb2.RefreshRequest, _admin_pb2.Report]  # type: ignore[assignment]
     """Reads every backend again, then answers. One that has not finished by the call's deadline shows as degraded."""
     Prove: _aio.UnaryUnaryMultiCallable[_admin_pb2.ProveRequest, _admin_pb2.ProveResponse]  # type: ignore[assignment]
-    """Opens a wrapped DEK as a new daemon would, with nothing from memory, and throws the DEK away.
+    """Opens a wrapped DEK as a new daemon would, with nothing from memory.
     It fails with Decrypt's status codes.
     """
     TryRestart: _aio.UnaryUnaryMultiCallable[_admin_pb2.TryRestartRequest, _admin_pb2.RestartReport]  # type: ignore[assignment]
@@ -79,7 +79,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.ProveRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ProveResponse, _abc.Awaitable[_admin_pb2.ProveResponse]]:
-        """Opens a wrapped DEK as a new daemon would, with nothing from memory, and throws the DEK away.
+        """Opens a wrapped DEK as a new daemon would, with nothing from memory.
         It fails with Decrypt's status codes.
         """
 

@@ -117,14 +117,7 @@ class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
     def _record(self, method: str, uid: str, key_id: str, started: float, code: str = "OK", cause: str = "") -> None:
         seconds = time.perf_counter() - started
         self._on_call(method, code, seconds)
-        fields = {
-            "method": method,
-            "uid": uid[:128],
-            "key_id": key_id[:1024],
-            "outcome": code,
-            "duration_ms": round(seconds * 1000, 3),
-        }
-        log_call("warning" if cause else "info", cause or method, fields)
+        _log(method, uid, key_id, seconds, code, cause)
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
@@ -145,9 +138,27 @@ class Admin(admin_pb2_grpc.AdminServicer):
         return admin_pb2.RestartReport(**asdict(await asyncio.shield(self._process.try_restart())))
 
     async def Prove(self, request: admin_pb2.ProveRequest, context: Context) -> admin_pb2.ProveResponse:
-        wrapped = WrappedDek(request.key_id, request.ciphertext, dict(request.annotations))
+        started, wrapped = (
+            time.perf_counter(),
+            WrappedDek(request.key_id, request.ciphertext, dict(request.annotations)),
+        )
         try:
-            await _before_deadline(context, partial(self._service.prove, wrapped))
+            dek = await _before_deadline(context, partial(self._service.prove, wrapped, proof_id=request.proof_id))
         except Exception as error:
             await context.abort(*_status(error))
-        return admin_pb2.ProveResponse()
+        if not request.proof_id:
+            return admin_pb2.ProveResponse()
+        # Every DEK that leaves the daemon is in the log.
+        _log("Prove", request.proof_id, wrapped.key_id, time.perf_counter() - started)
+        return admin_pb2.ProveResponse(plaintext=dek)
+
+
+def _log(method: str, uid: str, key_id: str, seconds: float, code: str = "OK", cause: str = "") -> None:
+    fields = {
+        "method": method,
+        "uid": uid[:128],
+        "key_id": key_id[:1024],
+        "outcome": code,
+        "duration_ms": round(seconds * 1000, 3),
+    }
+    log_call("warning" if cause else "info", cause or method, fields)

@@ -34,6 +34,7 @@ class Daemon:
     """The process: its signals, its socket's upkeep, and what it tells systemd."""
 
     def __init__(self, config: Config, source: ConfigSource) -> None:
+        log.setLevel(config.log_level.upper())
         self._started_with = config
         self._pool = pool = BackendPool()
         self._telemetry = Telemetry(self.report)
@@ -120,6 +121,7 @@ class Daemon:
         return await self._trial.run()
 
     async def _take_settings(self, config: Config) -> None:
+        log.setLevel(config.log_level.upper())
         await self._telemetry.listen(config.metrics)
         started = self._started_with
         self._trial.running = structs.replace(config, socket=started.socket, socket_group=started.socket_group)

@@ -12,6 +12,12 @@ from kmsplugin.daemon.server.adapters import Admin, Kms, OnCall, Process
 from kmsplugin.daemon.server.listener import Listener
 
 MAX_MESSAGE = 64 * 1024
+_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE),
+    # gRPC cancels calls without a word once 1,000 wait for a handler. Those that we refuse are counted and logged.
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+)
 _DRAIN = 5.0
 _MOST_SERVERS = 8
 _KMS = "v2.KeyManagementService"
@@ -35,7 +41,7 @@ class Endpoint:
 
     async def bind(self) -> None:
         """Earlier servers go on: an apiserver whose mount has gone stale has only the connection that it holds."""
-        server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_MESSAGE)])
+        server = grpc.aio.server(options=_OPTIONS)
         kms_pb2_grpc.add_KeyManagementServiceServicer_to_server(self._kms, server)
         admin_pb2_grpc.add_AdminServicer_to_server(self._admin, server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)

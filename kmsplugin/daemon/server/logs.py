@@ -100,6 +100,8 @@ _FORMATTER = _Formatter(json_serializer=lambda fields, **_: _ENCODER.encode(fiel
 
 def log_call(level: str, message: str, fields: dict[str, object]) -> None:
     """Writes a call's line before the call is answered. A LogRecord would cost more than a cached Decrypt."""
+    if not log.isEnabledFor(logging.INFO if level == "info" else logging.WARNING):
+        return
     line = _FORMATTER.serialize_log_record(
         {"time": _stamp(time.time()), "level": level, "event": "call", "message": message, **fields}
     )

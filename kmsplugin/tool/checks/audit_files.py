@@ -12,7 +12,7 @@ from kmsplugin.daemon.errors import ConfigError
 from kmsplugin.tool.encryption import document
 from kmsplugin.tool.finding import Finding
 
-_PUBLIC = ("ca_file", "cert_file", "module")
+_PUBLIC = ("ca_file", "cert_file", "client_cert_file", "role_id_file", "module")
 
 
 def audit_files(config: Config, config_file: Path | None, encryption_config: Path | None) -> Iterator[Finding]:
@@ -20,6 +20,7 @@ def audit_files(config: Config, config_file: Path | None, encryption_config: Pat
     for backend in config.backend:
         for table in filter(None, (backend, getattr(backend, "auth", None), getattr(backend, "operator_auth", None))):
             secret |= {value: name not in _PUBLIC for name, value in asdict(table).items() if isinstance(value, Path)}
+        secret |= dict.fromkeys(getattr(backend, "header_files", {}).values(), True)
     if encryption_config is not None:
         secret[encryption_config] = _holds_keys(encryption_config)
     findings = [finding for path, private in secret.items() for finding in _check(path, private)]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -85,4 +86,11 @@ def _lazily(
     keys = functools.cache(
         lambda: opened.enter_context(opened_keys(replace(config, key_hierarchy=False), recovery_keys))
     )
-    return lambda wrapped: keys().unwrap(wrapped)
+    opening = threading.Lock()
+
+    def unwrap(wrapped: WrappedDek) -> bytes:
+        with opening:
+            source = keys()
+        return source.unwrap(wrapped)
+
+    return unwrap

@@ -1,14 +1,17 @@
 """Opens every chosen object, and counts them by resource and by what protects them. It keeps no content."""
 
 import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from kmsplugin.tool.etcd import layout
-from kmsplugin.tool.etcd.opening import Opener, Protection
+from kmsplugin.tool.etcd.opening import UNWRAPPING, Opener, Protection
 from kmsplugin.tool.etcd.resources import ObjectName, Resource, Selection
 from kmsplugin.tool.etcd.values import Provider
+from kmsplugin.tool.output import with_progress
 
 
 class Entry(Protocol):
@@ -37,6 +40,8 @@ class Store(Protocol):
 
 
 EXAMPLES = 5
+_UNWRAPS_AT_ONCE = 48
+_MOST_WAITING, _MOST_WAITING_BYTES = 1024, 8 << 20
 
 
 @dataclass
@@ -56,18 +61,43 @@ def take_inventory(
     providers_of: Callable[[Resource], Sequence[Provider]],
 ) -> list[ObjectGroup]:
     """With no selection it counts every key, those outside the apiserver's prefix too."""
-    groups: dict[Resource, tuple[Sequence[Provider], dict[Protection, ObjectGroup]]] = {}
+    groups: dict[tuple[Resource, Protection], ObjectGroup] = {}
     for store in stores:
-        for resource, entry in chosen_entries(store, selection):
-            if (known := groups.get(resource)) is None:
-                known = groups[resource] = providers_of(resource), {}
-            protection, _ = opener.open(entry.key, entry.value, known[0])
-            if (group := known[1].get(protection)) is None:
-                group = known[1][protection] = ObjectGroup(resource, protection)
+        entries = chosen_entries(store, selection)
+        for resource, key, protection in _opened(entries, opener, functools.cache(providers_of)):
+            if (group := groups.get((resource, protection))) is None:
+                group = groups[resource, protection] = ObjectGroup(resource, protection)
             group.count += 1
             if len(group.examples) < EXAMPLES:
-                group.examples.append(str(name_of(entry.key, store.prefix)))
-    return [group for _, (_, alike) in sorted(groups.items(), key=lambda item: item[0]) for group in alike.values()]
+                group.examples.append(str(name_of(key, store.prefix)))
+    return sorted(groups.values(), key=lambda group: group.resource)
+
+
+def _opened(
+    entries: Iterable[tuple[Resource, Entry]], opener: Opener, providers_of: Callable[[Resource], Sequence[Provider]]
+) -> Iterator[tuple[Resource, bytes, Protection]]:
+    """An object whose DEK is still being unwrapped is set aside, so that the scan can go on and find the next DEK."""
+    waiting, waiting_bytes = deque[tuple[Resource, bytes, bytes]](), 0
+    pool = ThreadPoolExecutor(_UNWRAPS_AT_ONCE)
+
+    def finish(resource: Resource, key: bytes, value: bytes) -> tuple[Resource, bytes, Protection]:
+        return resource, key, opener.open(key, value, providers_of(resource))[0]
+
+    try:
+        for resource, entry in with_progress(entries, "Reading", " objects"):
+            key, value = entry.key, entry.value
+            protection, _ = opener.open(key, value, providers_of(resource), pool)
+            if protection is not UNWRAPPING:
+                yield resource, key, protection
+                continue
+            waiting.append((resource, key, value))
+            waiting_bytes += len(value)
+            while len(waiting) > _MOST_WAITING or waiting_bytes > _MOST_WAITING_BYTES:
+                waiting_bytes -= len(waiting[0][2])
+                yield finish(*waiting.popleft())
+        yield from (finish(*each) for each in with_progress(waiting, "Decrypting", " objects"))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def chosen_entries(store: Store, selection: Selection | None) -> Iterator[tuple[Resource, Entry]]:

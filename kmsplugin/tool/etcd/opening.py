@@ -1,6 +1,7 @@
 """Opens stored values as an apiserver would, with whichever keys are at hand."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from typing import Literal, NamedTuple
 
 from kmsplugin.daemon.errors import BadCiphertext, Unavailable, UnknownKey
@@ -33,14 +34,13 @@ class Protection(NamedTuple):
 
 
 _PLAINTEXT = Protection(IDENTITY.name, "opens")
+UNWRAPPING = Protection("", "untried")
 
 
 class Opener:
-    """Unwraps each distinct DEK once. Its memory grows with the DEKs, which are few, and not with the objects."""
+    """Unwraps each distinct DEK once. Its memory grows with the DEKs, and not with the objects."""
 
-    def __init__(
-        self, unwrap: Unwrap = lambda provider, wrapped: None, keys: Mapping[str, bytes] | None = None
-    ) -> None:
+    def __init__(self, unwrap: Unwrap | None = None, keys: Mapping[str, bytes] | None = None) -> None:
         """Without `unwrap`, it only tells what protects a value.
 
         `keys` are those of aescbc, aesgcm and secretbox, by fingerprint.
@@ -48,6 +48,8 @@ class Opener:
         self._unwrap = unwrap
         self._keys = keys or {}
         self._deks: dict[tuple[str, bytes], tuple[Protection, bytes | None]] = {}
+        self._unwrapping: dict[tuple[str, bytes], Future[tuple[Protection, bytes | None]]] = {}
+        self._key_ids: set[tuple[str, str]] = set()
         self._unavailable: dict[tuple[str, str], str] = {}
 
     @property
@@ -55,13 +57,18 @@ class Opener:
         """How many distinct DEKs of kmsplugin's it has met."""
         return len({record for (_, record), (protection, _) in self._deks.items() if protection.ours})
 
-    def open(self, etcd_key: bytes, value: bytes, providers: Sequence[Provider]) -> tuple[Protection, bytes | None]:
-        """Gives the object's bytes too, if it opens. `providers` are those that the file has for its resource."""
+    def open(
+        self, etcd_key: bytes, value: bytes, providers: Sequence[Provider], pool: Executor | None = None
+    ) -> tuple[Protection, bytes | None]:
+        """Gives the object's bytes too, if it opens. `providers` are those that the file has for its resource.
+
+        With a `pool`, it may start to unwrap the DEK there and return UNWRAPPING. Ask again later, without the pool.
+        """
         name = values.provider_name(value)
         if name == IDENTITY.name:
             return _PLAINTEXT, value
         if name.startswith(KMS_V2):
-            return self._open_kms(name, etcd_key, value, providers)
+            return self._open_kms(name, etcd_key, value, providers, pool)
         protection = Protection(name, "untried")
         for provider in providers:
             if value.startswith(provider.mark) and (key := self._keys.get(provider.fingerprint)):
@@ -72,7 +79,7 @@ class Opener:
         return protection, None
 
     def _open_kms(
-        self, name: str, etcd_key: bytes, value: bytes, providers: Sequence[Provider]
+        self, name: str, etcd_key: bytes, value: bytes, providers: Sequence[Provider], pool: Executor | None
     ) -> tuple[Protection, bytes | None]:
         try:
             record = values.kms_record(value)
@@ -83,7 +90,17 @@ class Opener:
         if (known := self._deks.get(slot)) is None:
             wrapped = WrappedDek(record.key_id, record.wrapped_dek, dict(record.annotations))
             provider = next((each for each in providers if each.name == name), None)
-            known = self._deks[slot] = self._open_dek(name, wrapped, provider)
+            # The first DEK of a key id goes alone. It shows whether the backend answers at all, and with the
+            # hierarchy it unwraps the intermediate key for all the others.
+            if pool and self._unwrap and (name, wrapped.key_id) in self._key_ids:
+                if slot not in self._unwrapping:
+                    self._unwrapping[slot] = pool.submit(self._open_dek, name, wrapped, provider)
+                return UNWRAPPING, None
+            # An HSM takes one call at a time, so more would only keep the apiserver waiting.
+            if not wrapped.key_id.startswith("pkcs11:"):
+                self._key_ids.add((name, wrapped.key_id))
+            begun = self._unwrapping.pop(slot, None)
+            known = self._deks[slot] = begun.result() if begun else self._open_dek(name, wrapped, provider)
         protection, dek = known
         if dek is None:
             return protection, None
@@ -100,7 +117,7 @@ class Opener:
         if problem := self._unavailable.get((name, wrapped.key_id)):
             return ending("unavailable", problem), None
         try:
-            dek = self._unwrap(provider, wrapped)
+            dek = self._unwrap(provider, wrapped) if self._unwrap else None
         except BadCiphertext as error:
             return ending("damaged", str(error)), None
         except UnknownKey as error:

@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import Collection, Iterator, Sequence
+import threading
+from collections.abc import Collection, Coroutine, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -28,12 +30,13 @@ from kmsplugin.daemon.core.service import KeyService
 from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.formats.recovery import PrivateKey, PublicKey
-from kmsplugin.tool.client import ask_to_refresh
+from kmsplugin.tool.client import ask_to_refresh, new_proof_id
 from kmsplugin.tool.keys.admin import KeyAdmin
 from kmsplugin.tool.keys.local import LocalAdmin
 from kmsplugin.tool.keys.recovery import read_keys
 from kmsplugin.tool.output import counted
 
+T = TypeVar("T")
 _TIMEOUT = 10.0
 
 
@@ -90,15 +93,24 @@ def keyring_admin(config: Config, number: int, recovery_key_files: Sequence[Path
 class InProcessKeys:
     """The daemon's key service, run inside this command and as its user. It answers as a new daemon would."""
 
-    def __init__(self, runner: asyncio.Runner, active: ActiveBackends) -> None:
-        self._runner, self._active, self._service = runner, active, KeyService(active)
+    def __init__(self, loop: asyncio.AbstractEventLoop, active: ActiveBackends) -> None:
+        self._loop, self._active, self._service = loop, active, KeyService(active)
+        self._proof_id = new_proof_id()
+        self._run(active.start())
 
     def refresh(self) -> Report:
-        self._runner.run(self._active.serving.refresh())
-        return self._service.report()
+        async def refreshed() -> Report:
+            await self._active.serving.refresh()
+            return self._service.report()
+
+        self._proof_id = new_proof_id()
+        return self._run(refreshed())
 
     def unwrap(self, wrapped: WrappedDek) -> bytes:
-        return self._runner.run(self._service.prove(wrapped, Deadline.after(_TIMEOUT)))
+        return self._run(self._service.prove(wrapped, Deadline.after(_TIMEOUT), self._proof_id))
+
+    def _run(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
 
 @contextlib.contextmanager
@@ -109,10 +121,13 @@ def opened_keys(config: Config, recovery_keys: Sequence[PrivateKey] = ()) -> Ite
         backends = [
             stack.enter_context(contextlib.closing(open_backend(each, pins, recovery_keys))) for each in config.backend
         ]
-        runner = stack.enter_context(asyncio.Runner())
-        active = ActiveBackends(backends, config.policy, Hooks())
-        runner.run(active.start())
-        yield InProcessKeys(runner, active)
+        # The loop has a thread of its own, so that it serves many callers at once and keeps a login alive.
+        loop = stack.enter_context(asyncio.Runner()).get_loop()
+        thread = threading.Thread(target=loop.run_forever, daemon=True)
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(loop.call_soon_threadsafe, loop.stop)
+        yield InProcessKeys(loop, ActiveBackends(backends, config.policy, Hooks()))
 
 
 def _backend_at(config: Config, number: int) -> BackendConfig:

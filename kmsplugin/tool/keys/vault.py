@@ -2,12 +2,15 @@
 
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import NoReturn
 from urllib.parse import urlsplit
 
+from hvac.api.secrets_engines import Transit
+
 from kmsplugin.daemon.backends.vault.backend import VaultBackend
-from kmsplugin.daemon.backends.vault.connection import Request
+from kmsplugin.daemon.backends.vault.connection import Adapter
+from kmsplugin.daemon.backends.vault.reply import Reply
 from kmsplugin.daemon.config.schema import JwtAuth
 from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.errors import Denied, KmsError
@@ -31,14 +34,14 @@ class VaultAdmin(VaultBackend):
     def init(self) -> Kek:
         if self._read_key() is not None:
             raise KmsError(f"{self._path('keys')} exists; `kmsplugin key rotate` adds a version")
-        self._change("", {"type": "aes256-gcm96"})
+        self._require("", self._transit.create_key(key_type="aes256-gcm96", **self._which))
         return self._newer_than(0)
 
     def rotate(self, *, stage: bool) -> Kek:
         if stage:
             raise KmsError(_NO_STAGING)
         before = self.list_keys().require_active()
-        self._change("/rotate", {}, repeatable=False)
+        self._require("/rotate", Transit(Adapter(self._login.send, repeatable=False)).rotate_key(**self._which))
         return self._newer_than(before.version)
 
     def activate(self, version: int | None) -> NoReturn:
@@ -55,11 +58,11 @@ class VaultAdmin(VaultBackend):
         if data is None or kek.id not in {listed.id for listed in self._keks(data)}:
             raise KmsError(f"Vault no longer has {kek.id}")
         floor, before = kek.version + 1, data.min_decryption_version
-        settings = {"min_decryption_version": floor}
+        path, configure = f"{self._path('keys')}/config", self._transit.update_key_configuration
         if 0 < data.min_encryption_version < floor:
-            settings["min_encryption_version"] = floor  # Vault refuses it lower than the other.
-        path = f"{self._path('keys')}/config"
-        self._change("/config", settings)
+            # Vault refuses it lower than the other, and hvac refuses to set both to one value in one call.
+            self._require("/config", configure(min_encryption_version=floor, **self._which))
+        self._require("/config", configure(min_decryption_version=floor, **self._which))
         return (
             f"Raised min_decryption_version to {floor}. To undo it: vault write {path} min_decryption_version={before}"
         )
@@ -113,10 +116,9 @@ class VaultAdmin(VaultBackend):
                 "warning", "token", message, "write deploy/vault-policy.hcl again, which leaves that right out"
             )
 
-    def _change(self, suffix: str, body: Mapping[str, object], *, repeatable: bool = True) -> None:
-        path = self._path("keys") + suffix
-        if not (reply := self._login.send(Request(path, body, repeatable))).ok:
-            error = reply.failure(f"update {path}")
+    def _require(self, suffix: str, reply: Reply) -> None:
+        if not reply.ok:
+            error = reply.failure(f"update {self._path('keys')}{suffix}")
             raise (
                 Denied(f"{error}, or pass an operator's token with --token-file")
                 if isinstance(error, Denied)

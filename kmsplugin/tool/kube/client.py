@@ -10,13 +10,14 @@ from collections import deque
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from typing import Any
-from urllib.parse import unquote, urlencode, urlsplit
+from urllib.parse import urlencode
 
 import urllib3
 
 from kmsplugin import __version__
 from kmsplugin.daemon import tls
 from kmsplugin.daemon.errors import ConfigError, KmsError
+from kmsplugin.daemon.proxy import SCHEMES, is_url, pool_manager, through
 from kmsplugin.daemon.tls import Pem
 from kmsplugin.tool.kube import kubeconfig
 from kmsplugin.tool.kube.credentials import Credential, Credentials, authority_of
@@ -79,7 +80,7 @@ class Kube:
         target = kubeconfig.load(access)
         self._cluster, self._origin = target.cluster, target.cluster_origin
         self.server = self._cluster.server.rstrip("/")
-        if not _is_url(self.server, ("https", "http")):
+        if not is_url(self.server, ("https", "http")):
             raise self._origin.error("server must be a URL such as https://10.0.0.1:6443")
         self._ca = authority_of(target)
         if self._ca and self._cluster.insecure_skip_tls_verify and self.server.startswith("https:"):
@@ -98,7 +99,7 @@ class Kube:
         other.server = (server if "://" in server else f"https://{server}").rstrip("/")
         if self.server.startswith("https://") and not other.server.startswith("https://"):
             raise ConfigError(f"--server {server} would send your credentials in the clear; use https://")
-        if not _is_url(other.server, ("https", "http")):
+        if not is_url(other.server, ("https", "http")):
             raise ConfigError(f"--server {server} is no URL such as https://10.0.0.1:6443")
         other._tls_name, other._pauses, other._idle = tls_name or self._tls_name, (), deque()
         return other
@@ -170,7 +171,7 @@ class Kube:
 
     def _proxy(self) -> str | None:
         proxy = self._cluster.proxy_url or proxy_for(self.server)
-        if proxy and not _is_url(proxy, ("http", "https", "socks5")):
+        if proxy and not is_url(proxy, SCHEMES):
             name = "proxy-url" if self._cluster.proxy_url else "the proxy in HTTPS_PROXY or HTTP_PROXY"
             raise self._origin.error(f"{name} must be an http, https or socks5 URL")
         return proxy
@@ -206,30 +207,12 @@ class Kube:
             if self._cluster.insecure_skip_tls_verify:
                 context.check_hostname, options["cert_reqs"] = False, ssl.CERT_NONE
                 warnings.simplefilter("ignore", urllib3.exceptions.InsecureRequestWarning)
-        if (proxy := self._proxy()) is None:
-            return urllib3.PoolManager(**options)
-        if proxy.startswith("socks5:"):
-            from urllib3.contrib.socks import SOCKSProxyManager
-
-            return SOCKSProxyManager(proxy.replace("socks5:", "socks5h:", 1), **options)
-        login = unquote(urlsplit(proxy).netloc.rpartition("@")[0])
-        return urllib3.ProxyManager(
-            proxy, proxy_headers=urllib3.make_headers(proxy_basic_auth=login or None), **options
-        )
+        return pool_manager(self._proxy(), **options)
 
     def _unreachable(self, error: Exception) -> Unreachable:
-        through = f" through the proxy {urlsplit(proxy).netloc.rpartition('@')[2]}" if (proxy := self._proxy()) else ""
         kind = Untrusted if _tls_refused(error) else Unreachable
         fields = "; check certificate-authority, tls-server-name and the client certificate" * (kind is Untrusted)
-        return kind(f"cannot reach {self.server}{through}: {_cause(error)}{fields}")
-
-
-def _is_url(text: str, schemes: tuple[str, ...]) -> bool:
-    try:
-        url = urllib3.util.parse_url(text)
-    except ValueError:
-        return False
-    return text.partition("://")[0] in schemes and bool(url.host)
+        return kind(f"cannot reach {self.server}{through(self._proxy())}: {_cause(error)}{fields}")
 
 
 def _tls_refused(error: Exception) -> bool:

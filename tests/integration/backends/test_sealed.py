@@ -8,8 +8,8 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -181,9 +181,22 @@ def test_the_daemon_asks_the_tpm_only_when_the_file_changes_and_names_one_that_h
     assert node.decrypt(wrapped) == DEK
 
 
+def test_a_tpm_that_hangs_over_a_changed_file_holds_up_no_call(node):
+    wrapped = node.configure(cache={"size": 0}).start().encrypt()
+    node.chip.process.signal(signal.SIGSTOP)
+    node.keyring.write_text(node.keyring.read_text() + "\n")
+    wait_until(lambda: unsealing(node))
+    assert node.decrypt(wrapped, timeout=3) == node.decrypt(node.encrypt(timeout=3), timeout=3) == DEK
+    assert unsealing(node)
+
+
+def unsealing(node):
+    """Whether the daemon is waiting for a tpm2 tool."""
+    return any(each.read_text() for each in Path(f"/proc/{node.process.pid}/task").glob("*/children"))
+
+
 def test_a_proof_waits_for_a_slow_tpm_and_a_refresh_for_one_that_hangs(node, etcd):
     etcd.store("/registry/secrets/default/one", node.start().encrypt())
-    time.sleep(2.5)  # Until then, the start's own unsealing counts as the proof.
     node.chip.process.signal(signal.SIGSTOP)
     threading.Timer(11, node.chip.process.signal, [signal.SIGCONT]).start()
     assert "(1 object, 1 DEK)" in node.run("verify", *etcd.flags).stdout

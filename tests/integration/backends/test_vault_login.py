@@ -80,6 +80,7 @@ def test_it_renews_and_logs_in_ahead_of_time_with_no_call_and_no_refresh_due(plu
     auth = approle(transit, folder, token_ttl="4s", **token)
     plugin.configure(transit.backend(address=relay.url, auth=auth), refresh_interval="1h").start()
     wait_until(lambda: relay.count("/login") >= 2)
+    wait_until(lambda: relay.count("/revoke-self"))
     assert (relay.count("/renew-self") > 0) == ("token_max_ttl" in token)
     # Each refresh reads the key and unwraps once, so a read that met a dead token would show as an extra one. The
     # start unwraps once more, to see that Vault checks associated data.
@@ -156,3 +157,35 @@ def test_a_new_client_certificate_is_taken_up(plugin, transit, vault, folder):
     for path, content in right.items():
         path.write_bytes(content)
     plugin.wait_for(lambda status: status.healthz == "ok")
+
+
+def live_tokens(vault, auth):
+    folder = f"{vault.url}/v1/sys/leases/lookup/auth/{auth['mount']}/login"
+    return len(vault.session.request("LIST", folder).json().get("data", {}).get("keys", ()))
+
+
+def test_no_command_reload_or_stop_leaves_a_token_behind(plugin, transit, vault, etcd, folder):
+    auth = approle(transit, folder)
+    (folder / "operator").mkdir()
+    transit.operator()
+    operator = approle(transit, folder / "operator")
+    vault.write(f"auth/{operator['mount']}/role/node", token_policies=[f"{transit.policy}-operator"])
+    plugin.configure(transit.backend(auth=auth, operator_auth=operator)).start()
+    etcd.store("/registry/secrets/default/one", plugin.encrypt())
+    etcd.ctl("snapshot", "save", folder / "snapshot.db")
+    for command in (("key", "list"), ("doctor",), ("verify", *etcd.flags), ("key", "rotate")):
+        plugin.run(*command)
+    plugin.run("snapshot", "verify", folder / "snapshot.db")
+    plugin.run("key", "retire", "1", *etcd.flags, code=1)
+    plugin.reload(transit.backend(auth=auth, timeout="4s"))
+    wait_until(lambda: live_tokens(vault, auth) == 1)
+    assert plugin.stop() == 0
+    assert live_tokens(vault, auth) == live_tokens(vault, operator) == 0
+
+
+def test_a_token_that_was_given_is_never_revoked(plugin, transit, relay):
+    plugin.configure(transit.backend(address=relay.url)).start()
+    plugin.run("key", "rotate", *transit.operator())
+    plugin.reload(transit.backend(address=relay.url, timeout="4s"))
+    assert plugin.stop() == 0 and not relay.count("/revoke")
+    assert plugin.start().encrypt().key_id

@@ -16,7 +16,6 @@ import pytest
 
 from tests.harness.plugin import COMMAND, DEK, decrypt_request, refusal
 from tests.harness.processes import ROOT, Process, free_port, wait_until
-from tests.integration.daemon.test_metrics import get
 
 
 @pytest.fixture
@@ -94,8 +93,8 @@ def test_a_socket_that_another_process_has_taken_is_reported_and_never_removed(p
         other.listen(1000)
         (plugin.folder / "other.sock").replace(plugin.socket)
         theirs = plugin.socket.stat().st_ino
-        wait_until(lambda: "another process is serving" in get(plugin, "/readyz").text)
-        assert get(plugin, "/readyz").status_code == 503 and get(plugin, "/livez").ok
+        wait_until(lambda: "another process is serving" in plugin.get("/readyz").text)
+        assert plugin.get("/readyz").status_code == 503 and plugin.get("/livez").ok
         assert plugin.stop() == 0 and plugin.socket.stat().st_ino == theirs
 
 

@@ -6,7 +6,7 @@ from tests.harness.plugin import cli
 from tests.harness.processes import ROOT, free_port, run
 
 REPORT = "import atexit, sys; atexit.register(lambda: open(sys.argv[3] + '.modules', 'w').write(' '.join(sys.modules)))"
-NEVER = {"urllib3", "requests", "tqdm", "yaml", "pkcs11", "shamir_mnemonic", "nacl"}
+NEVER = {"tqdm", "yaml", "pkcs11", "shamir_mnemonic", "nacl"}
 
 
 def loaded_by(plugin, *flags):
@@ -25,7 +25,14 @@ def test_with_a_keyring_it_loads_no_other_backend(plugin):
     loaded = loaded_by(plugin, "--init")
     assert all(name.startswith("kmsplugin.daemon") for name in ours(loaded))
     assert loaded.isdisjoint(
-        NEVER | {"prometheus_client", "kmsplugin.daemon.backends.vault", "kmsplugin.daemon.backends.pkcs11.backend"}
+        NEVER
+        | {
+            "hvac",
+            "urllib3",
+            "prometheus_client",
+            "kmsplugin.daemon.backends.vault",
+            "kmsplugin.daemon.backends.pkcs11.backend",
+        }
     )
 
 
@@ -35,7 +42,7 @@ def test_with_every_backend_it_and_its_worker_load_exactly_the_daemons_folder(pl
     plugin.run("key", "init")
     backends = transit.backend(), softhsm.backend(), plugin.local, {"type": "recovery", "key_file": folder / "key.pem"}
     loaded = loaded_by(plugin.configure(*backends, metrics_address=f"127.0.0.1:{free_port()}"))
-    assert loaded.isdisjoint(NEVER)
+    assert loaded.isdisjoint(NEVER) and "hvac" in loaded
     worker = run(sys.executable, "-c", "import sys, kmsplugin.daemon.backends.pkcs11.worker; print(*sys.modules)")
     files = (path.relative_to(ROOT).with_suffix("") for path in (ROOT / "kmsplugin/daemon").rglob("*.py"))
     assert ours(loaded | set(worker.split())) == {".".join(file.parts).removesuffix(".__init__") for file in files}

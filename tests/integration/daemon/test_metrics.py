@@ -8,21 +8,9 @@ import time
 
 import pytest
 import requests
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.harness.plugin import refusal, save_secret
 from tests.harness.processes import ROOT, Process, free_port, run, tool, wait_until
-
-
-def get(plugin, path):
-    with requests.Session() as session:
-        session.trust_env = False
-        return session.get(f"http://{plugin.settings['metrics_address']}{path}", timeout=10)
-
-
-def scrape(plugin):
-    families = text_string_to_metric_families(get(plugin, "/metrics").text)
-    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
 @pytest.fixture
@@ -35,7 +23,7 @@ def test_metrics_count_calls_and_take_no_label_from_a_request(measured, transit)
     wrapped, backend = measured.encrypt(uid="from-the-request"), f"vault:{transit.name}"
     measured.decrypt(wrapped)
     refusal(measured.decrypt, wrapped, key_id="from-the-request")
-    values = scrape(measured)
+    values = measured.metrics()
     for code, method in (("OK", "Encrypt"), ("OK", "Decrypt"), ("NOT_FOUND", "Decrypt")):
         assert values["kmsplugin_calls_total", code, method] == 1
         assert values["kmsplugin_call_duration_seconds_count", code, method] == 1
@@ -44,17 +32,17 @@ def test_metrics_count_calls_and_take_no_label_from_a_request(measured, transit)
     assert values["kmsplugin_cache_hits_total",] == values["kmsplugin_cache_entries",] == 1
     assert 0 <= values["kmsplugin_active_key_age_seconds",] < 400
     assert 3000 < values["kmsplugin_credential_expiry_timestamp_seconds", backend] - time.time() <= 3600
-    assert "from-the-request" not in get(measured, "/metrics").text
+    assert "from-the-request" not in measured.get("/metrics").text
 
 
 def test_livez_never_depends_on_the_backend_and_readyz_follows_healthz(measured, relay, transit):
     relay.refuse()
     measured.wait_for_state("degraded")
-    assert 3400 < scrape(measured)["kmsplugin_grace_left_seconds", f"vault:{transit.name}"] < 3600
-    assert [get(measured, path).status_code for path in ("/livez", "/readyz", "/other")] == [200, 200, 404]
+    assert 3400 < measured.metrics()["kmsplugin_grace_left_seconds", f"vault:{transit.name}"] < 3600
+    assert [measured.get(path).status_code for path in ("/livez", "/readyz", "/other")] == [200, 200, 404]
     measured.reload(outage_grace="0s")
-    assert [get(measured, path).status_code for path in ("/livez", "/readyz")] == [200, 503]
-    assert scrape(measured)["kmsplugin_state", "failed"] == 1
+    assert [measured.get(path).status_code for path in ("/livez", "/readyz")] == [200, 503]
+    assert measured.metrics()["kmsplugin_state", "failed"] == 1
 
 
 def test_a_taken_port_is_logged_and_a_reload_tries_again(plugin):
@@ -63,11 +51,11 @@ def test_a_taken_port_is_logged_and_a_reload_tries_again(plugin):
         assert "Address already in use" in plugin.logs("metrics")[0]["message"]
         assert "no metrics" in plugin.json("status")["warnings"][0]
     plugin.hang_up()
-    assert get(plugin, "/livez").ok and not plugin.json("status")["warnings"]
+    assert plugin.get("/livez").ok and not plugin.json("status")["warnings"]
 
 
 def test_the_docs_and_the_alerts_name_the_metrics_that_there_are(measured):
-    served = set(re.findall(r"# TYPE (\w+)", get(measured, "/metrics").text))
+    served = set(re.findall(r"# TYPE (\w+)", measured.get("/metrics").text))
     own = {name for name in served if not name.startswith("kmsplugin_process_")}
     assert set(re.findall(r"^\| `(kmsplugin_\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.M)) == own
     assert set(re.findall(r"kmsplugin_\w+", (ROOT / "deploy/alerts.yaml").read_text())) <= served

@@ -117,9 +117,9 @@ def test_a_failing_reader_affects_only_its_own_keys(plugin, transit, relay):
 
 
 def test_misses_stuck_on_a_hung_backend_hold_up_nothing_and_end_before_their_deadline(plugin, transit, relay):
-    plugin.configure(transit.backend(address=relay.url, timeout="5m"), refresh_interval="1h").start()
+    plugin.configure(transit.backend(address=relay.url, timeout="5m", max_calls=8), refresh_interval="1h").start()
     warm = plugin.encrypt()
-    relay.hang()
+    relay.hang_anew()
     before = relay.count("/decrypt/")
     requests = [decrypt_request(warm, ciphertext=warm.ciphertext + bytes([number])) for number in range(200)]
     misses = [plugin.stub.Decrypt.future(request, timeout=8) for request in requests]
@@ -149,7 +149,7 @@ def test_concurrent_misses_for_one_ciphertext_make_one_backend_call(plugin, tran
         plugin.configure(transit.backend(address=relay.url, timeout="1m"), refresh_interval="1h").start().encrypt()
     )
     plugin.restart()
-    relay.hang()
+    relay.hang_anew()
     before = relay.count("/decrypt/")
     calls = [plugin.stub.Decrypt.future(decrypt_request(wrapped), timeout=60) for _ in range(20)]
     wait_until(lambda: plugin.json("status")["cache"]["misses"] == 20)

@@ -4,7 +4,6 @@ from tests.harness.hsm import PIN
 from tests.harness.plugin import DEK, save_secret
 from tests.harness.processes import free_port, wait_until
 from tests.integration.backends.test_vault_login import approle
-from tests.integration.daemon.test_metrics import scrape
 
 
 def test_a_config_that_was_changed_and_not_loaded_fails_every_proof(daemon, transit, etcd):
@@ -33,7 +32,7 @@ def test_it_finds_an_expired_secret_id_by_itself_and_tries_it_only_once(plugin, 
     plugin.run("verify", *etcd.flags)
     role = f"auth/{auth['mount']}/role/node"
     vault.write(f"{role}/secret-id/destroy", secret_id=auth["secret_id_file"].read_text().strip())
-    wait_until(lambda: scrape(plugin)["kmsplugin_restart_problem",])
+    wait_until(lambda: plugin.metrics()["kmsplugin_restart_problem",])
     logins, status = relay.count("/login"), plugin.json("status")
     assert status["state"] == "ok" and "Vault rejected the login" in status["warnings"][0]
     for _ in range(6):
@@ -41,7 +40,7 @@ def test_it_finds_an_expired_secret_id_by_itself_and_tries_it_only_once(plugin, 
     plugin.run("package", "may-restart", code=1)
     assert relay.count("/login") == logins
     save_secret(auth["secret_id_file"], vault.write(f"{role}/secret-id")["data"]["secret_id"])
-    wait_until(lambda: not scrape(plugin)["kmsplugin_restart_problem",])
+    wait_until(lambda: not plugin.metrics()["kmsplugin_restart_problem",])
     plugin.run("verify", *etcd.flags)
 
 

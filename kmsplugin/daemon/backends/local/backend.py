@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kmsplugin.daemon.backends.local import tpm
 from kmsplugin.daemon.backends.local.keyring import Entry
+from kmsplugin.daemon.backends.local.sealed import FORMAT as SEALED_FORMAT
 from kmsplugin.daemon.backends.local.sealed import Opened, open_keyring
 from kmsplugin.daemon.core.backend import Kek, Listing
 from kmsplugin.daemon.errors import NoWritingKey, Unavailable, UnknownKey
@@ -14,15 +15,13 @@ from kmsplugin.daemon.files import read_text
 from kmsplugin.daemon.formats import aead
 from kmsplugin.daemon.formats.recovery import PrivateKey
 
-# Seconds. A proof of a thousand DEKs need not ask the TPM a thousand times.
-_PROOF_LIFE = 2.0
-
 
 class LocalBackend:
     """A keyring file as a backend, plain or sealed."""
 
     name = "local"
     timeout = tpm.TIMEOUT + 1
+    max_calls = 8
     shared = False
     foreign_reader = None
 
@@ -32,8 +31,7 @@ class LocalBackend:
         self._tpm, self._recovery_keys = tpm.Tpm(tpm_name), recovery_keys
         self._opened: tuple[str, Opened] | None = None
         self._opening = threading.Lock()
-        self._failed = self._proved = -float("inf"), ""  # When, and what went wrong.
-        self._proving = threading.Lock()
+        self._failed = -float("inf"), ""  # When, and what went wrong.
 
     def list_keys(self) -> Listing:
         opened = self._read()
@@ -55,29 +53,32 @@ class LocalBackend:
         return self._entry(kek).subkey("derive")
 
     def prove_unsealing(self) -> None:
-        if not self._read().sealed:
-            return
-        with self._proving:
-            if time.monotonic() > self._proved[0] + _PROOF_LIFE:
-                try:
-                    self._open(read_text(self._path, "keyring"), self._path)
-                    self._proved = time.monotonic(), ""
-                except Unavailable as error:
-                    self._proved = time.monotonic(), f"its keys are only in the daemon's memory: {error}"
-            if self._proved[1]:
-                raise Unavailable(self._proved[1])
+        if self._read().sealed:
+            try:
+                self._open(read_text(self._path, "keyring"), self._path)
+            except Unavailable as error:
+                raise Unavailable(f"its keys are only in the daemon's memory: {error}") from None
 
     def close(self) -> None:
         self._opened = None
 
     def _entry(self, kek: Kek) -> Entry:
+        # A TPM may take seconds over a changed file. The next refresh waits for it, and a key in memory does not.
+        known = self._opened
+        if (
+            known
+            and kek.id in known[1].ring.by_id
+            and known[1].sealed
+            and SEALED_FORMAT in read_text(self._path, "keyring")
+        ):
+            return known[1].ring.by_id[kek.id]
         entry = self._read().ring.by_id.get(kek.id)
         if entry is None:
             raise UnknownKey(f"keyring {self._path} no longer has {kek.id}")
         return entry
 
     def _read(self) -> Opened:
-        """Reads the file on every call, so nothing is wrapped under a key that only memory holds."""
+        """Reads the file on every call, so that nothing is wrapped under the key of a file that is gone."""
         asked = time.monotonic()
         with self._opening:
             # Those who waited while the TPM hung share that one failure.
@@ -87,7 +88,6 @@ class LocalBackend:
                 text = read_text(self._path, "keyring")
                 if (opened := self._opened) is None or opened[0] != text:
                     opened = self._opened = text, self._open(text, self._path)
-                    self._proved = time.monotonic(), ""
             except Unavailable as error:
                 self._opened, self._failed = None, (time.monotonic(), str(error))
                 raise

@@ -18,6 +18,7 @@ class Pkcs11Backend:
     """The keys on one token that are labelled KEY, KEY-v2 and so on."""
 
     foreign_reader = None
+    max_calls = 8
     shared = False  # Each node may have its own replica of the token.
 
     def __init__(self, config: Pkcs11Config, pins: RejectedPins) -> None:

@@ -2,13 +2,16 @@
 
 import base64
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from typing import Annotated, TypeVar
 
+from hvac.api.secrets_engines import Transit
+from hvac.api.system_backend import Capabilities
 from msgspec import Meta, Struct
 
-from kmsplugin.daemon.backends.vault.connection import Connection, Request
+from kmsplugin.daemon.backends.vault.connection import Adapter, Connection
 from kmsplugin.daemon.backends.vault.login import Login
 from kmsplugin.daemon.backends.vault.reply import Reply
 from kmsplugin.daemon.config.schema import VaultConfig
@@ -57,6 +60,13 @@ class _Decrypted(Struct):
     plaintext: bytes
 
 
+class _Batch(Struct):
+    class Result(Struct):
+        plaintext: bytes = b""
+
+    batch_results: list[Result] = []
+
+
 class _Digest(Struct):
     hmac: str
 
@@ -69,12 +79,15 @@ class VaultBackend:
     def __init__(self, config: VaultConfig) -> None:
         self.name = keyid.backend_name("vault", config.key)
         self.timeout = float(config.timeout)
+        self.max_calls = config.max_calls
         self.foreign_reader = self
         self._config = config
         self._key = config.key
         self._mount = config.mount.strip("/")
         self._connection = Connection(config)
         self._login = Login(self._connection, config.auth)
+        self._transit = Transit(Adapter(self._login.send))
+        self._which = {"name": self._key, "mount_point": self._mount}
         self._checks_aad = False
         self._listed: frozenset[str] = frozenset()
         # Whether the token may make a key, and when and of which token that was learnt. None until a wrap needs it.
@@ -106,8 +119,12 @@ class VaultBackend:
             if kek.id not in self._listed and kek.version <= listing.require_active().version:
                 raise UnknownKey(f"Vault no longer has {kek.id}")
         # `type` is read only to make a key, which this value makes fail, even if the policy has just been widened.
-        reply = self._transit(
-            "encrypt", plaintext=_encode(plaintext), associated_data=_encode(aad), key_version=kek.version, type="none"
+        reply = self._transit.encrypt_data(
+            plaintext=_encode(plaintext),
+            associated_data=_encode(aad),
+            key_version=kek.version,
+            type="none",
+            **self._which,
         )
         if reply.status == 403:
             self.list_keys().require_active()  # With no right to make one, a missing key is a denial too.
@@ -121,11 +138,21 @@ class VaultBackend:
     def unwrap(self, kek: Kek, wrapped: bytes, aad: bytes) -> bytes:
         if len(wrapped) <= aead.NONCE_SIZE + aead.TAG_SIZE:
             raise BadCiphertext(aead.NOT_AUTHENTIC)
-        # The version comes from the key id, which is authenticated, and not from Vault's loose prefix.
-        return self._decrypt(f"vault:v{kek.version}:{_encode(wrapped)}", associated_data=_encode(aad))
+        return self._decrypt(**_to_decrypt(kek, wrapped, aad))
+
+    def unwrap_many(self, items: Sequence[tuple[Kek, bytes, bytes]]) -> list[bytes] | None:
+        # A policy may forbid batches, so a 403 is no reason to log in again.
+        transit = Transit(Adapter(partial(self._login.send, optional=True)))
+        reply = transit.decrypt_data(batch_input=[_to_decrypt(*item) for item in items], **self._which)
+        if reply.transient:
+            raise reply.failure(f"update {self._path('decrypt')}")
+        results = [each.plaintext for each in reply.part("data", _Batch).batch_results] if reply.ok else []
+        return results if len(results) == len(items) and all(results) else None
 
     def derive(self, kek: Kek) -> bytes:
-        reply = self._transit("hmac", input=_encode(_DERIVE_INPUT), key_version=kek.version, algorithm="sha2-256")
+        reply = self._transit.generate_hmac(
+            hash_input=_encode(_DERIVE_INPUT), key_version=kek.version, algorithm="sha2-256", **self._which
+        )
         return _versioned(self._data(reply, "hmac", _Digest).hmac, kek)
 
     def claim(self, wrapped: WrappedDek, keys: Collection[Kek]) -> Kek | None:
@@ -138,10 +165,11 @@ class VaultBackend:
         return self._decrypt(wrapped.ciphertext.decode("ascii"))
 
     def close(self) -> None:
+        self._login.close()
         self._connection.close()
 
     def _decrypt(self, ciphertext: str, **fields: str) -> bytes:
-        reply = self._transit("decrypt", ciphertext=ciphertext, **fields)
+        reply = self._transit.decrypt_data(ciphertext=ciphertext, **fields, **self._which)
         if reply.status == 400 and any(text in reply.errors for text in _NO_KEY):
             raise UnknownKey(f"Vault no longer has this version of {self._key} ({reply.errors})")
         if reply.status == 400 and any(text in reply.errors for text in _BAD_DATA):
@@ -165,12 +193,12 @@ class VaultBackend:
         return known[0]
 
     def _rights_to(self, paths: list[str]) -> list[set[str]] | None:
-        reply = self._login.send(Request("sys/capabilities-self", {"paths": paths}), optional=True)
+        reply = Capabilities(Adapter(partial(self._login.send, optional=True))).get_capabilities(paths)
         rights = reply.part("data", dict[str, list[str]]) if reply.ok else {}
         return [set(rights[path]) for path in paths] if rights.keys() >= set(paths) else None
 
     def _read_key(self) -> TransitKey | None:
-        reply = self._login.send(Request(self._path("keys")))
+        reply = self._transit.read_key(**self._which)
         if reply.status == 404 and not reply.errors:
             return None
         key = self._data(reply, "keys", TransitKey, "read")
@@ -185,9 +213,6 @@ class VaultBackend:
             keks.append(Kek(kek_id, version, created, derivable=version >= key.min_encryption_version))
         return tuple(sorted(keks, key=lambda kek: kek.version))
 
-    def _transit(self, endpoint: str, **body: object) -> Reply:
-        return self._login.send(Request(self._path(endpoint), body))
-
     def _data(self, reply: Reply, endpoint: str, shape: type[T], verb: str = "update") -> T:
         if not reply.ok:
             raise reply.failure(f"{verb} {self._path(endpoint)}")
@@ -195,6 +220,11 @@ class VaultBackend:
 
     def _path(self, endpoint: str) -> str:
         return f"{self._mount}/{endpoint}/{self._key}"
+
+
+def _to_decrypt(kek: Kek, wrapped: bytes, aad: bytes) -> dict[str, str]:
+    # The version comes from the key id, which is authenticated, and not from Vault's loose prefix.
+    return {"ciphertext": f"vault:v{kek.version}:{_encode(wrapped)}", "associated_data": _encode(aad)}
 
 
 def _versioned(text: str, kek: Kek) -> bytes:

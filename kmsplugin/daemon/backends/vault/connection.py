@@ -1,39 +1,44 @@
-"""Requests to a Vault cluster, with nothing taken from the environment unasked."""
+"""Requests to a Vault cluster: which server is asked, and when it is asked again."""
 
 import os
-import ssl
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 from urllib.parse import quote, urlsplit
 
-import msgspec
+import hvac.adapters
 
-from kmsplugin.daemon import tls
+from kmsplugin.daemon import proxy
 from kmsplugin.daemon.backends.vault.reply import Reply
-from kmsplugin.daemon.backends.vault.transport import MAX_REPLY_BYTES, NotSent, Server, TooLarge
+from kmsplugin.daemon.backends.vault.transport import NoReply, Request, Server
 from kmsplugin.daemon.config.schema import CertAuth, VaultConfig
-from kmsplugin.daemon.errors import Busy, ConfigError, Unavailable, printable
+from kmsplugin.daemon.errors import Busy, ConfigError, Unavailable
 
 _RETRY_PAUSES = (0.05, 0.25)
 _MOST_REDIRECTS = 3
 _MOST_LEADERS = 16
 
 
-@dataclass(frozen=True)
-class Request:
-    """A POST if it has a body, else a GET. Unless `repeatable`, no server gets it once one may have acted on it."""
+class Adapter(hvac.adapters.Adapter):  # type: ignore[misc]
+    """Takes the calls that hvac makes, and gives hvac's caller a Reply.
 
-    path: str
-    body: Mapping[str, object] | None = field(default=None, repr=False)
-    repeatable: bool = True
-    headers: Mapping[str, str] = field(default_factory=dict)
+    hvac's own adapter would take a token and a proxy from the environment, and its exceptions hide the status code and
+    may quote a secret.
+    """
+
+    def __init__(self, send: Callable[[Request], Reply], *, repeatable: bool = True) -> None:
+        self._send, self._repeatable = send, repeatable
+
+    def request(self, method: str, url: str, *_: Any, **options: Any) -> Reply:
+        return self._send(Request(method.upper(), url, options.get("json"), repeatable=self._repeatable))
+
+    def get_login_token(self, response: Reply) -> None:
+        """Login keeps the token, so hvac needs none."""
 
 
-class _NoReply(Exception):
-    def __init__(self, error: Unavailable, *, sent: bool) -> None:
-        self.error, self.sent = error, sent
+class _ElectionUnderWay(NoReply):
+    """Standbys go on pointing to a dead leader until they have elected another."""
 
 
 class Connection:
@@ -43,73 +48,67 @@ class Connection:
         given = config.address or os.environ.get("VAULT_ADDR", "")
         self.addresses = [_address(each) for each in ([given] if isinstance(given, str) else given)]
         self.timeout = float(config.timeout)
-        namespace = config.namespace if config.namespace is not None else os.environ.get("VAULT_NAMESPACE")
-        # Vault Proxy can be set to refuse requests without the second, which a web page cannot send.
-        self._headers = {"Content-Type": "application/json", "X-Vault-Request": "true"}
-        self._headers |= {"X-Vault-Namespace": quote(namespace.strip())} if namespace else {}
-        self._ca_file = config.ca_file or (Path(named) if (named := os.environ.get("VAULT_CACERT")) else None)
-        self._cert = config.auth if isinstance(config.auth, CertAuth) else None
-        if self._cert and not all(address.startswith("https:") for address in self.addresses):
+        if isinstance(config.auth, CertAuth) and not all(each.startswith("https:") for each in self.addresses):
             raise ConfigError("a cert login needs an https:// Vault address")
-        self._servers = [Server(address, self._tls) for address in self.addresses]
+        if config.proxy is not None and not proxy.is_url(config.proxy, proxy.SCHEMES):
+            raise ConfigError("a vault backend's `proxy` must be an http://, https:// or socks5:// URL")
+        self._config = config
+        self._servers = [Server(address, config) for address in self.addresses]
         self._leaders: dict[str, Server] = {}  # Those that standbys have redirected to.
         self._current = 0
 
     def send(self, request: Request, token: str | None) -> Reply:
         """Ends within the timeout. Raises Unavailable if no server answered."""
         deadline = time.monotonic() + self.timeout
-        headers = {**self._headers, **request.headers, **({"X-Vault-Token": token} if token else {})}
+        if token:
+            request = replace(request, headers={**request.headers, "X-Vault-Token": token})
         for pause in _RETRY_PAUSES if request.repeatable else ():
-            reply = self._ask_each(request, headers, deadline)
+            reply = self._ask_each(request, deadline)
             if not reply.transient or time.monotonic() + 2 * pause > deadline:
                 return reply
             time.sleep(pause)
-        return self._ask_each(request, headers, deadline)
+        return self._ask_each(request, deadline)
 
     def close(self) -> None:
         """It can be used again. New connections read the certificate files anew."""
         for server in (*self._servers, *self._leaders.values()):
             server.close()
 
-    def _ask_each(self, request: Request, headers: Mapping[str, str], deadline: float) -> Reply:
+    def _ask_each(self, request: Request, deadline: float) -> Reply:
         first, count = self._current, len(self._servers)
-        replies, errors = list[Reply](), list[Unavailable]()
+        replies, failures = list[Reply](), list[NoReply]()
         for tried in range(count):
             at, now = (first + tried) % count, time.monotonic()
             try:
                 # A server that hangs gets only its share of the time, so that the call can still reach another.
-                reply = self._ask(self._servers[at], request, headers, now + (deadline - now) / (count - tried))
-            except _NoReply as failure:
-                errors.append(failure.error)
+                reply = self._ask(self._servers[at], request, now + (deadline - now) / (count - tried))
+            except NoReply as failure:
+                failures.append(failure)
                 if failure.sent and not request.repeatable:
                     break
                 continue
-            if not reply.servers_fault or not request.repeatable:
+            if not (reply.transient or reply.wrong_node) or not request.repeatable:
                 self._current = at
                 return reply
             if reply.transient and not replies:
                 self._current = at  # It is alive, which those before it are not.
             replies.append(reply)
-        busy = any(isinstance(error, Busy) for error in errors)
+        busy = any(isinstance(failure, _ElectionUnderWay) for failure in failures)
         if replies and not busy:
             return max(replies, key=lambda reply: reply.transient)
-        raise (Busy if busy else Unavailable)("; ".join(dict.fromkeys(map(str, errors))))
+        raise (Busy if busy else Unavailable)("; ".join(dict.fromkeys(failure.cause for failure in failures)))
 
-    def _ask(self, server: Server, request: Request, headers: Mapping[str, str], deadline: float) -> Reply:
-        method, body = ("GET", None) if request.body is None else ("POST", msgspec.json.encode(request.body))
-        path, timeout = f"/v1/{quote(request.path)}", deadline - time.monotonic()
+    def _ask(self, server: Server, request: Request, deadline: float) -> Reply:
         for redirects in range(_MOST_REDIRECTS + 1):
             try:
-                response = server.exchange(method, path, headers, body, deadline, reuse=request.repeatable)
-            except OSError as error:
-                # Standbys go on pointing to a dead leader until they have elected another.
-                kind = Busy if redirects else Unavailable
-                failure = kind(_explain(error, server.address, timeout))
-                raise _NoReply(failure, sent=not isinstance(error, NotSent)) from None
-            if response.status not in (301, 302, 307, 308):
-                return Reply.of(response, server.address if redirects or self._servers[1:] else "")
-            server, path = self._redirected(server, response.location)
-        raise _NoReply(Busy(f"{server.address} redirects again and again"), sent=False)
+                reply = server.ask(request, deadline)
+            except NoReply as failure:
+                raise (_ElectionUnderWay if redirects else NoReply)(failure.cause, sent=failure.sent) from None
+            if reply.redirect is None:
+                return reply
+            server, path = self._redirected(server, reply.redirect)
+            request = replace(request, path=path)
+        raise _ElectionUnderWay(f"{server.address} redirects again and again", sent=False)
 
     def _redirected(self, standby: Server, location: str) -> tuple[Server, str]:
         try:
@@ -117,33 +116,12 @@ class Connection:
             address = _address(f"{url.scheme}://{url.netloc}")
             path = quote(url.path, safe="/%")
         except (ValueError, ConfigError):
-            raise _NoReply(Unavailable(f"{standby.address} redirects to no usable address"), sent=False) from None
+            raise NoReply(f"{standby.address} redirects to no usable address", sent=False) from None
         if standby.address.startswith("https:") and url.scheme != "https":
-            problem = f"{standby.address} redirects to plain HTTP; correct Vault's api_addr"
-            raise _NoReply(Unavailable(problem), sent=False)
+            raise NoReply(f"{standby.address} redirects to plain HTTP; correct Vault's api_addr", sent=False)
         if len(self._leaders) > _MOST_LEADERS:
             self._leaders = {}
-        return self._leaders.setdefault(address, Server(address, self._tls)), path
-
-    def _tls(self) -> ssl.SSLContext:
-        ca, pair = tls.Pem.read(self._ca_file, "CA file", Unavailable) if self._ca_file else None, None
-        if self._cert is not None:
-            cert = tls.Pem.read(self._cert.cert_file, "cert_file", Unavailable)
-            pair = cert, tls.Pem.read(self._cert.key_file, "key_file", Unavailable)
-        return tls.client_context(ca, pair, Unavailable)
-
-
-def _explain(error: BaseException, address: str, timeout: float) -> str:
-    error = error.__cause__ if isinstance(error, NotSent) and error.__cause__ else error
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"untrusted certificate at {address} ({error.verify_message}); check ca_file"
-    if isinstance(error, TimeoutError):
-        return f"no answer from {address} in {round(timeout, 1):g}s"
-    if isinstance(error, TooLarge):
-        return f"the answer from {address} is over {MAX_REPLY_BYTES >> 20} MiB"
-    if isinstance(error, ssl.SSLError):
-        return f"TLS with {address} failed ({error.reason}); check the scheme and the certificate files"
-    return f"cannot reach {address}: {printable(str(getattr(error, 'strerror', None) or type(error).__name__))}"
+        return self._leaders.setdefault(address, Server(address, self._config)), path
 
 
 def _address(text: str) -> str:

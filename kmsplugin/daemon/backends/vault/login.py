@@ -1,18 +1,22 @@
-"""Keeps a Vault token alive: logs in, renews, and logs in again before the token dies."""
+"""Keeps a Vault token alive: logs in, renews, logs in again before the token dies, and revokes what it is done with."""
 
 import contextlib
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Annotated
+from urllib.parse import quote
 
+from hvac.api.auth_methods import JWT, AppRole, Token, Userpass
 from msgspec import Meta, Struct
 
-from kmsplugin.daemon.backends.vault.connection import Connection, Request
+from kmsplugin.daemon.backends.vault.connection import Adapter, Connection
 from kmsplugin.daemon.backends.vault.reply import Reply
+from kmsplugin.daemon.backends.vault.transport import Request
 from kmsplugin.daemon.config.schema import AgentAuth, AppRoleAuth, Auth, CertAuth, JwtAuth, TokenAuth, UserpassAuth
 from kmsplugin.daemon.errors import Busy, Denied, LoginRejected, Unavailable
 from kmsplugin.daemon.files import Secret, read_secret, read_text
@@ -65,6 +69,7 @@ class Login:
         self.tokens = 0  # How many it has had, so that a caller can tell when the token has changed.
         self._futile_pause = 0.0
         self._futile_until = -NEVER
+        self._closed = False
 
     @property
     def expires(self) -> datetime | None:
@@ -94,13 +99,22 @@ class Login:
                     self._futile_pause, self._futile_until = 0.0, -NEVER
         return reply
 
+    def close(self) -> None:
+        """Revokes a token that it logged in for. One that it was given belongs to someone else."""
+        self._closed = True
+        with contextlib.suppress(Unavailable), self._turn():
+            if self._lease is not None and not isinstance(self._auth, TokenAuth):
+                self._revoke(self._lease)
+                self._lease = None
+
     def _through_agent(self, request: Request, optional: bool) -> Reply:
         reply = self._connection.send(request, None)
         if reply.status == 403 and "invalid token" in reply.errors:
             raise Busy("the token of Vault Agent or Proxy is expired or revoked; if it gets no new one, restart it")
         if reply.status == 403 and not optional:
             raise Denied(
-                f"denied: no right to {request.path}; check that Vault Agent or Proxy has logged in, "
+                f"denied: no right to {request.path.removeprefix('/v1/')}; "
+                "check that Vault Agent or Proxy has logged in, "
                 "has use_auto_auth_token set, and has our policy"
             )
         return reply
@@ -166,7 +180,7 @@ class Login:
 
     def _look_up(self, token: str) -> _Lease:
         asked = self._clock()
-        reply = self._connection.send(Request("auth/token/lookup-self"), token)
+        reply: Reply = Token(self._adapter(token)).lookup_self()
         if reply.status == 403:
             return _Lease(token)  # Dead, or not allowed to ask. The call itself will tell.
         if not reply.ok:
@@ -177,10 +191,10 @@ class Login:
     def _extend(self, lease: _Lease) -> None:
         asked, renewed = self._clock(), None
         if lease.renewable:
-            reply = self._connection.send(_uncached("auth/token/renew-self", {}), lease.token)
+            reply: Reply = Token(self._adapter(lease.token)).renew_self()
             if reply.ok:
                 renewed = _lease(lease.token, True, reply.part("auth", _Grant).lease_duration or 0.1, asked)
-            elif reply.status not in (400, 403):
+            elif reply.status not in (400, 403) or reply.wrong_node:
                 raise reply.failure("renew its token")
         if isinstance(self._auth, TokenAuth):
             self._lease = renewed or self._look_up(lease.token)  # Vault Agent may be renewing it.
@@ -193,34 +207,47 @@ class Login:
 
     def _log_in(self) -> _Lease:
         assert not isinstance(self._auth, TokenAuth | AgentAuth)
-        path, body, credential = _login_request(self._auth)
+        if self._closed:
+            raise Unavailable("the backend has been closed")
+        log_in, credential = _login_call(self._auth, self._adapter(None))
         last = self._rejection if self._rejection and self._rejection.credential == credential else None
         if last and self._clock() < last.until:
             raise LoginRejected(last.cause)
         if isinstance(self._auth, CertAuth):
             self._connection.close()  # A client certificate is read when a connection is made.
-        asked = self._clock()
-        reply = self._connection.send(_uncached(path, body), None)
+        asked, reply = self._clock(), log_in()
         if reply.ok and reply.body.get("auth") and (grant := reply.part("auth", _Grant)).client_token:
+            old, self._lease = self._lease, _lease(grant.client_token, grant.renewable, grant.lease_duration, asked)
             self._rejection = None
-            self._lease = _lease(grant.client_token, grant.renewable, grant.lease_duration, asked)
             self.tokens += 1
+            # A call that is still using the old token gets a 403, and is sent again with the new one.
+            if old is not None and old.token != grant.client_token:
+                self._revoke(old)
             return self._lease
-        if not reply.ok and reply.status not in (400, 401, 403) and "invalid" not in reply.errors:
+        if not reply.ok and not reply.rejects_login:
             raise reply.failure("log in")
         pauses = _LOCKABLE_PAUSES if isinstance(self._auth, AppRoleAuth | UserpassAuth) else _OTHER_PAUSES
         count = last.count + 1 if last else 0
         why = reply.errors or "no token came back; is MFA required?"
-        for name in ("secret_id", "password", "jwt"):
-            why = why.replace(body[name], "...") if name in body else why
+        for secret in credential:
+            why = why.replace(secret.value, "...")
         cause = f"denied: Vault rejected the login at auth/{self._auth.mount} ({why})"
         self._rejection = _Rejection(credential, cause, count, self._clock() + pauses[min(count, len(pauses) - 1)])
         raise LoginRejected(cause)
 
+    def _revoke(self, lease: _Lease) -> None:
+        """A token that cannot be revoked, such as a batch token, is left to expire."""
+        if self._clock() < lease.expires:
+            with contextlib.suppress(Unavailable):
+                Token(self._adapter(lease.token)).revoke_self()
 
-def _uncached(path: str, body: Mapping[str, object]) -> Request:
-    """A caching Vault Proxy answers a request that it has seen from memory, even with a token that has been revoked."""
-    return Request(path, body, headers={"X-Kmsplugin-Request": secrets.token_hex(8)})
+    def _adapter(self, token: str | None) -> Adapter:
+        """A caching Vault Proxy answers a request that it has seen from memory, even with a revoked token.
+
+        So a header makes each request unique.
+        """
+        unique = {"X-Kmsplugin-Request": secrets.token_hex(8)}
+        return Adapter(lambda request: self._connection.send(replace(request, headers=unique), token))
 
 
 def _lease(token: str, renewable: bool, seconds: float, since: float) -> _Lease:
@@ -229,18 +256,25 @@ def _lease(token: str, renewable: bool, seconds: float, since: float) -> _Lease:
     return _Lease(token, renewable, seconds, since + seconds, since + max(seconds / 2, 0.5))
 
 
-def _login_request(auth: AppRoleAuth | CertAuth | JwtAuth | UserpassAuth) -> tuple[str, dict[str, str], object]:
-    """The path and body of a login, and a value that changes when its credential files do."""
-    path = f"auth/{auth.mount}/login"
+def _login_call(
+    auth: AppRoleAuth | CertAuth | JwtAuth | UserpassAuth, adapter: Adapter
+) -> tuple[Callable[[], Reply], tuple[Secret, ...]]:
+    """The call that logs in, and what it sends from files, which differs once those have changed."""
     match auth:
         case AppRoleAuth():
             secret = read_secret(auth.secret_id_file, "secret id file")
-            return path, {"role_id": auth.role_id, "secret_id": secret.value}, secret
+            role = (read_secret(auth.role_id_file, "role id file"),) if auth.role_id_file else ()
+            role_id = role[0].value if role else auth.role_id
+            return partial(AppRole(adapter).login, role_id, secret.value, mount_point=auth.mount), (secret, *role)
         case JwtAuth():
             secret = read_secret(auth.jwt_file, "JWT file")
-            return path, {"role": auth.role, "jwt": secret.value}, secret
+            return partial(JWT(adapter).jwt_login, auth.role, secret.value, path=auth.mount), (secret,)
         case UserpassAuth():
             secret = read_secret(auth.password_file, "password file")
-            return f"{path}/{auth.username}", {"password": secret.value}, secret
+            # hvac escapes the parts of every path but this one.
+            log_in = partial(Userpass(adapter).login, quote(auth.username), secret.value, mount_point=quote(auth.mount))
+            return log_in, (secret,)
         case CertAuth():
-            return path, {"name": auth.role or ""}, read_text(auth.cert_file, "certificate")
+            # hvac's Cert.login hands the files to requests. Here the connection already presents the certificate.
+            log_in = partial(adapter.login, f"/v1/auth/{quote(auth.mount)}/login", json={"name": auth.role or ""})
+            return log_in, (Secret(read_text(auth.cert_file, "certificate"), (0, 0, 0, 0)),)
