@@ -47,7 +47,7 @@ bench: .venv/.dev servers
 	$(BIN)/python -m bench $(ARGS)
 
 test-rollout:
-	$(MAKE) test ARGS='-m rollout -n 2 -rP'
+	$(MAKE) test ARGS='-m rollout -n 3 -rP'
 
 # The package's Python is another version and another build than the one in .venv.
 test-package: package

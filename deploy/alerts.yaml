@@ -74,3 +74,29 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The key of {{ $labels.instance }} is a week overdue. See `journalctl -u kmsplugin-rotate`."
+  # From `kmsplugin check --metrics-file`, which kmsplugin-check.timer runs, through node_exporter.
+  - name: kmsplugin-check
+    rules:
+      - alert: KmspluginObjectsUnreadable
+        expr: kmsplugin_check_objects{state="unopenable"} > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot decrypt some stored objects. Restart nothing; run `kmsplugin doctor`."
+      - alert: KmspluginPlaintextStored
+        expr: kmsplugin_check_objects{state="plaintext"} > 0
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: "Objects that should be encrypted are in plaintext. `kmsplugin check` on {{ $labels.instance }} names them."
+      - alert: KmspluginCheckFailing
+        # Two runs in a row, since one may fall in a rotation or a reboot.
+        expr: kmsplugin_check_ok == 0
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: "`kmsplugin check` does not pass on {{ $labels.instance }}. See `journalctl -u kmsplugin-check`."
+      - alert: KmspluginCheckStale
+        expr: time() - kmsplugin_check_timestamp_seconds > 3 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "`kmsplugin check` has not run on {{ $labels.instance }} for three hours. See `systemctl status kmsplugin-check.timer`."

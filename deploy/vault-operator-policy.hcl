@@ -20,6 +20,11 @@ path "transit/keys/kubernetes/config" {
   }
 }
 
+# Lets the timer and --dry-run prove that they could rotate.
+path "sys/capabilities-self" {
+  capabilities = ["update"]
+}
+
 # With operator_auth, a command revokes the token that it logged in for. It never revokes one from --token-file.
 path "auth/token/revoke-self" {
   capabilities = ["update"]

@@ -34,7 +34,8 @@ def build(root: Path, version: str) -> dict[str, Any]:
     run(own / f"bin/python{python.VERSION}", "-I", "-m", "compileall", *compiled)
 
     _write(root / "usr/bin/kmsplugin", _LAUNCHER, 0o755)
-    for unit in ("kmsplugin.service", "kmsplugin-rotate.service", "kmsplugin-rotate.timer"):
+    units = sorted(path.name for kind in ("service", "timer") for path in (ROOT / "systemd").glob(f"*.{kind}"))
+    for unit in units:
         text = (ROOT / "systemd" / unit).read_text().replace("/opt/kmsplugin/bin/", "/usr/bin/")
         _write(root / "usr/lib/systemd/system" / unit, text)
     _write(root / "usr/lib/sysusers.d/kmsplugin.conf", (ROOT / "systemd/kmsplugin.sysusers").read_text())
@@ -42,10 +43,7 @@ def build(root: Path, version: str) -> dict[str, Any]:
         script = run(sys.executable, "-m", "kmsplugin", _KMSPLUGIN_COMPLETE=f"{shell}_source")
         _write(root / "usr/share" / place, script)
     # What the instructions for pip copy into /etc, where it would hide the package's own.
-    by_hand = (
-        ROOT / "systemd" / name
-        for name in ("kmsplugin.service", "kmsplugin.sysusers", "kmsplugin-rotate.service", "kmsplugin-rotate.timer")
-    )
+    by_hand = (ROOT / "systemd" / name for name in (*units, "kmsplugin.sysusers"))
     released = (ROOT / "installer/released-units.sha256").read_text()
     _write(own / "known-units.sha256", released + "".join(f"{sha256(path)}\n" for path in by_hand))
 

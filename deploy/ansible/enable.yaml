@@ -41,24 +41,12 @@
     - name: Give a config to a node that has none
       tags: install
       when: kmsplugin_config is defined
-      # Changing the config of a node that is in use needs `kmsplugin check --next-config`.
+      # Changing the config of a node that is in use is what migrate.yaml does.
       ansible.builtin.copy:
         {src: "{{ kmsplugin_config }}", dest: /etc/kmsplugin/config.toml, group: kmsplugin, mode: "640", force: false}
 
-    - name: Share a local keyring
+    - ansible.builtin.import_tasks: tasks/keyring.yaml
       tags: keyring
-      vars:
-        holders: "{{ ansible_play_hosts | map('extract', hostvars) | rejectattr('backend.cause') | map(attribute='inventory_hostname') | list }}"
-        holder: "{{ (holders + ansible_play_hosts) | first }}"
-      block:
-        - ansible.builtin.import_tasks: tasks/keys.yaml
-
-        - name: Make the first key, if no node has one
-          ansible.builtin.command: kmsplugin key init {{ '--tpm' if kmsplugin_tpm | default(false) | bool else '' }}
-          when: holders | length == 0 and inventory_hostname == holder
-
-        - ansible.builtin.import_tasks: tasks/share.yaml
-          when: backend.name == 'local'
 
     - name: Enable, until the whole cluster is done
       ansible.builtin.command: kmsplugin enable {{ kmsplugin_flags | default('') }}

@@ -3,7 +3,8 @@ booted() { [ -d /run/systemd/system ]; }
 # Take over from an install with pip. A file that was edited by hand stays, and still hides the package's own.
 enabled=''
 for file in /etc/sysusers.d/kmsplugin.conf /etc/systemd/system/kmsplugin.service \
-    /etc/systemd/system/kmsplugin-rotate.service /etc/systemd/system/kmsplugin-rotate.timer; do
+    /etc/systemd/system/kmsplugin-rotate.service /etc/systemd/system/kmsplugin-rotate.timer \
+    /etc/systemd/system/kmsplugin-check.service /etc/systemd/system/kmsplugin-check.timer; do
     [ -f "$file" ] || continue
     if grep -qxF "$(sha256sum <"$file" | cut -d ' ' -f 1)" /usr/lib/kmsplugin/known-units.sha256; then
         if [ "$(systemctl is-enabled "${file##*/}" 2>/dev/null)" = enabled ]; then enabled="$enabled ${file##*/}"; fi

@@ -3,5 +3,5 @@ if ! /usr/bin/kmsplugin package may-remove; then
     exit 1
 fi
 if [ -d /run/systemd/system ]; then
-    systemctl --quiet disable --now kmsplugin-rotate.timer kmsplugin.service
+    systemctl --quiet disable --now kmsplugin-rotate.timer kmsplugin-check.timer kmsplugin.service
 fi

@@ -42,10 +42,18 @@ def replace_file(path: Path, data: bytes, *, like: Path) -> None:
         draft.replace(path)
 
 
-def write_private(path: Path, data: bytes) -> None:
-    """Makes or replaces a private file, whole or not at all, and makes its folder if need be."""
+def try_replacing(path: Path, size: int) -> None:
+    """Raises OSError if `replace_file` would, for lack of rights or of room. Hold the folder's lock."""
+    model = path.stat()
+    with _draft(path, bytes(size), (model.st_uid, model.st_gid)):
+        pass
+
+
+def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """Makes or replaces a file, whole or not at all, and makes its folder if need be."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _draft(path, data, None) as (draft, descriptor):
+        os.fchmod(descriptor, mode)
         os.fsync(descriptor)
         draft.replace(path)
 

@@ -30,16 +30,20 @@ def example(line: str) -> str:
     return f"\b\nExample:\n  {line}"
 
 
+config_option = click.option(
+    "--config",
+    type=FILE,
+    metavar="FILE",
+    help="The daemon's config. Default: $KMSPLUGIN_CONFIG, or /etc/kmsplugin/config.toml.",
+)
+socket_option = click.option("--socket", metavar="PATH", help="The daemon's socket. Default: the one in the config.")
+
+
 def with_config(command: Command) -> Command:
     """Adds --config, --socket and --keyring, and passes them to the command as `source`."""
 
-    @click.option(
-        "--config",
-        type=FILE,
-        metavar="FILE",
-        help="The daemon's config. Default: $KMSPLUGIN_CONFIG, or /etc/kmsplugin/config.toml.",
-    )
-    @click.option("--socket", metavar="PATH", help="The daemon's socket. Default: the one in the config.")
+    @config_option
+    @socket_option
     @click.option(
         "--keyring", type=FILE, metavar="FILE", help="Use this local keyring instead of the backends in the config."
     )

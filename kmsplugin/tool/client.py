@@ -3,7 +3,7 @@
 import re
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 import grpc
@@ -19,6 +19,7 @@ from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.errors import BadCiphertext, KmsError, Unavailable, UnknownKey, quoted
 from kmsplugin.daemon.formats.envelope import WrappedDek
+from kmsplugin.daemon.formats.recovery import PrivateKey
 from kmsplugin.daemon.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
 
 T = TypeVar("T")
@@ -119,8 +120,16 @@ class DaemonClient(KmsPlugin):
         request, self._proof_id = admin_pb2.RefreshRequest(), new_proof_id()
         return _report(self._ask(lambda: self._admin.Refresh(request, timeout=_BACKEND_TIMEOUT)))
 
-    def try_restart(self) -> RestartReport:
-        request = admin_pb2.TryRestartRequest()
+    def reload(
+        self, keyrings: Sequence[str] = (), recovery_keys: Sequence[PrivateKey] = (), *, forget: bool = False
+    ) -> Report:
+        """The daemon also decrypts with these keys, until a later call has it `forget` them."""
+        lent = [admin_pb2.RecoveryKey(secret=key.secret, post_quantum=key.post_quantum) for key in recovery_keys]
+        request = admin_pb2.ReloadRequest(keyrings=keyrings, recovery_keys=lent, forget=forget)
+        return _report(self._ask(lambda: self._admin.Reload(request, timeout=_BACKEND_TIMEOUT)))
+
+    def try_restart(self, *, next_config: bool = False) -> RestartReport:
+        request = admin_pb2.TryRestartRequest(next_config=next_config)
         return msgspec.convert(
             _fields(self._ask(lambda: self._admin.TryRestart(request, timeout=_BACKEND_TIMEOUT))),
             RestartReport,

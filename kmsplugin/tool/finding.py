@@ -1,6 +1,7 @@
 """The result of one check."""
 
 import itertools
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -22,13 +23,22 @@ class Finding(msgspec.Struct, frozen=True, rename={"topic": "question", "message
     topic: str
     message: str
     fix: str = ""
+    follows: bool = False  # It is a consequence of the first finding, and needs no fix of its own.
+    caution: str = ""  # What would make it worse.
 
     def __str__(self) -> str:
         return f"{self.message}; {self.fix}" if self.fix else self.message
 
-    def for_doctor(self) -> dict[str, str]:
+    def for_doctor(self) -> dict[str, object]:
         """The same under the names that `doctor --json` uses."""
-        return {"level": _DOCTOR_LEVELS[self.status], "check": self.topic, "message": self.message, "mend": self.fix}
+        return {
+            "level": _DOCTOR_LEVELS[self.status],
+            "check": self.topic,
+            "message": self.message,
+            "mend": self.fix,
+            "follows": self.follows,
+            "caution": self.caution,
+        }
 
 
 def all_proven(findings: Iterable[Finding]) -> bool:
@@ -44,15 +54,22 @@ def merged(*findings: Iterable[Finding]) -> list[Finding]:
     return list(dict.fromkeys(itertools.chain(*findings)))
 
 
-def print_findings(findings: Iterable[Finding]) -> None:
+def print_findings(findings: Iterable[Finding], *, as_doctor: bool = False) -> None:
+    """`doctor` has its own words for the status, and also shows the topic."""
     for finding in findings:
-        say(f"{finding.status:<10}{finding.message}")
-        if finding.fix:
-            say(f"{'':<10}fix: {finding.fix}")
+        status, message = finding.status, finding.message
+        if finding.follows:
+            say(f"{'':<10}as a result: {textwrap.shorten(message, 200, placeholder=' ...')}")
+            continue
+        say(f"{_DOCTOR_LEVELS[status]:<10}{finding.topic}: {message}" if as_doctor else f"{status:<10}{message}")
+        for label, text in (("fix", finding.fix), ("caution", finding.caution)):
+            if text:
+                say(f"{'':<10}{label}: {text}")
 
 
 def tally(findings: Sequence[Finding]) -> str:
     """Such as "2 checks failed, and 1 could not be proven"."""
+    findings = [finding for finding in findings if not finding.follows]
     failed, unproven = len(failures(findings)), sum(finding.status == "unproven" for finding in findings)
     if not failed:
         return f"{counted(unproven, 'check')} could not be proven"

@@ -51,7 +51,7 @@ class Commands(click.Group):
     cls=Commands,
     sections={
         "Run": "serve status",
-        "Turn on, change, turn off": "enable rotate-keys disable",
+        "Turn on, change, turn off": "enable rotate-keys migrate disable",
         "Is it safe? Why is it broken?": "check doctor",
         "Keys and backups": "key recovery-key snapshot",
         "Single steps, for scripts": "encryption-config reencrypt verify package",

@@ -41,10 +41,7 @@ class Node:
         return "--next-encryption-config", path
 
     def draft_config(self, *backends):
-        before = dict(self.plugin.settings)
-        path = shutil.copy(self.plugin.configure(*backends).config, self.plugin.folder / "next.toml")
-        self.plugin.configure(**before)
-        return "--next-config", path
+        return "--next-config", self.plugin.draft(*backends)
 
     def take(self, *flags):
         """One step of a rollout: print, check, put in place, restart."""
@@ -79,13 +76,20 @@ def build(count, new_plugin, new_apiserver, file_for, *flags, backend=None, **op
     return nodes
 
 
-def follow(advice, containing, *, config=None, env=None, within=(), code=0):
-    """Runs the command that a message gives in backticks, as a shell would. kmsplugin gets the node's config."""
+def follow(advice, containing, *, config=None, env=None, within=(), code=0, fill=(), prelude=""):
+    """Runs the command that a message gives in backticks, as a shell would. kmsplugin gets the node's config.
+
+    `fill` has the words that the operator would put in, and `prelude` is run first in the same shell.
+    """
     (command, *_) = [each for each in re.findall(r"`([^`]*)`", advice) if containing in each]
+    for word, value in dict(fill).items():
+        command = command.replace(word, str(value))
     path = os.pathsep.join(
-        [*(str(Path(each).parent) for each in (COMMAND, tool("kubectl"), tool("etcdctl"))), os.defpath]
+        [*(str(Path(each).parent) for each in (COMMAND, tool("kubectl"), tool("etcdctl"), tool("vault"))), os.defpath]
     )
     env = os.environ | {"PATH": path, "KMSPLUGIN_CONFIG": str(config or "")} | (env or {})
-    done = subprocess.run([*map(str, within), "sh", "-ec", command], env=env, capture_output=True, text=True)
+    done = subprocess.run(
+        [*map(str, within), "sh", "-ec", f"{prelude}\n{command}"], env=env, capture_output=True, text=True
+    )
     assert code is None or done.returncode == code, f"{command}: {done.stdout}{done.stderr}"
     return done.stdout

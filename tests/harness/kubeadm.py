@@ -65,6 +65,7 @@ class KubeadmNode:
         self.manifest = self.etc / "manifests/kube-apiserver.yaml"
         self.processes, self.first, self.oldest = {}, first or self, oldest
         self.restarts, self.refuses, self._ended, self._watcher = 0, None, threading.Event(), None
+        self.wrapper = []  # A command that each pod is started through.
         self.lib = folder / "lib"
         for each in (self.etc / "enc", self.etc.with_name("kmsplugin"), self.lib / "kmsplugin"):
             each.mkdir(parents=True)
@@ -160,9 +161,14 @@ class KubeadmNode:
             *arguments, within=self.inside, env={"KUBECONFIG": "", "HOME": str(self.folder)}, **options
         )
 
-    def follow(self, advice, containing, **options):
-        env = {"KUBECONFIG": "/etc/kubernetes/admin.conf", "HOME": str(self.folder)}
+    def follow(self, advice, containing, env=(), **options):
+        env = {"KUBECONFIG": "/etc/kubernetes/admin.conf", "HOME": str(self.folder), **dict(env)}
         return follow(advice, containing, config=self.plugin.config, env=env, within=self.inside, **options)
+
+    @property
+    def etcdctl_env(self):
+        files = {"CACERT": "etcd/ca.crt", "CERT": "apiserver-etcd-client.crt", "KEY": "apiserver-etcd-client.key"}
+        return {f"ETCDCTL_{name}": str(self.etc / "pki" / path) for name, path in files.items()} | {"ETCDCTL_API": "3"}
 
     def kubectl(self, *arguments):
         own = ("--kubeconfig", self.etc / "super-admin.conf", "--cache-dir", self.folder / "cache")
@@ -179,7 +185,9 @@ class KubeadmNode:
         if name in self.processes:
             self.processes[name].kill()
         program = tool(program) if name == "etcd" else self._tool(program)
-        self.processes[name] = Process([*self.inside, program, *flags], self.folder / f"{name}.log", {"GOGC": "400"})
+        self.processes[name] = Process(
+            [*self.inside, *self.wrapper, program, *flags], self.folder / f"{name}.log", {"GOGC": "400"}
+        )
         if name != "etcd" and wait:
             self.processes[name].wait_until(self.ready, "the apiserver was ready", seconds=120, pause=0.5)
 
@@ -193,6 +201,10 @@ class KubeadmNode:
     def ready(self):
         with contextlib.suppress(AssertionError):
             return self.kubectl("get", "--raw", "/readyz")
+
+    def alive(self):
+        with contextlib.suppress(AssertionError):
+            return self.kubectl("get", "namespace", "default")
 
     def _tool(self, name):
         return Path(oldest_apiserver()).with_name(name) if self.oldest else tool(name)

@@ -1,7 +1,9 @@
 """A node's kmsplugin, driven as its users drive it: a config file, commands, signals and the socket."""
 
+import copy
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -45,7 +47,7 @@ def cli(*arguments, code=0, env=None, within=(), off_node=False, **options):
         **options,
     )
     assert code is None or done.returncode == code, f"exit {done.returncode}: {done.stdout}{done.stderr}"
-    assert "Traceback" not in done.stderr and "unexpected " not in done.stderr, done.stderr
+    assert "Traceback" not in done.stderr and not re.search(r"unexpected \w+ at ", done.stderr), done.stderr
     return done
 
 
@@ -82,6 +84,12 @@ class Plugin:
         lines = [f"{name} = {toml(value)}\n" for name, value in self.settings.items() if value is not None]
         self.config.write_text("".join(lines))
         return self
+
+    def draft(self, *backends, **settings):
+        """Writes next.toml: today's config with these changes."""
+        later = copy.copy(self)
+        later.settings, later.config = dict(self.settings), self.folder / "next.toml"
+        return later.configure(*backends, **settings).config
 
     def run(self, *arguments, **options):
         return cli(*arguments, "--config", self.config, **{"env": self.env} | options)

@@ -21,7 +21,7 @@ class RaftVault(Vault):
         first, *others = self.nodes
         self.url = first
         keys = self.write("sys/init", secret_shares=1, secret_threshold=1)
-        self._unseal_key, self.root_token = keys["keys"][0], keys["root_token"]
+        self.unseal_key, self.root_token = keys["keys"][0], keys["root_token"]
         self.unseal()
         wait_until(self.leader, "a leader")
         for self.url in others:

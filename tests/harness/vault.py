@@ -32,9 +32,10 @@ class Vault:
         self.process = Process([tool("vault"), "server", f"-config={config}"], folder / "vault.log")
         self.process.wait_until(self._listens, "Vault listened")
         keys = self.write("sys/init", secret_shares=1, secret_threshold=1)
-        self._unseal_key, self.root_token = keys["keys"][0], keys["root_token"]
+        self.unseal_key, self.root_token = keys["keys"][0], keys["root_token"]
         self.session.headers["X-Vault-Token"] = self.root_token
         self.root_token_file = save_secret(folder / "root-token", self.root_token)
+        self.env = {"VAULT_ADDR": self.url, "VAULT_TOKEN": self.root_token, "NO_PROXY": "*"}
         self.unseal()
 
     def request(self, method, path, body=None):
@@ -52,7 +53,7 @@ class Vault:
         self.write("sys/seal")
 
     def unseal(self):
-        self.write("sys/unseal", key=self._unseal_key)
+        self.write("sys/unseal", key=self.unseal_key)
 
     def enable_auth(self, kind):
         mount = f"{kind}-{secrets.token_hex(4)}"

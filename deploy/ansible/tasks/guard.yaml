@@ -1,4 +1,4 @@
-# Included by both playbooks.
+# Included by every playbook.
 - name: Refuse a run that leaves nodes out, or that would let a key out of memory
   ansible.builtin.assert:
     quiet: true

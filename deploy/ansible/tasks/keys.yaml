@@ -1,4 +1,4 @@
-# Included by both playbooks. Sets each host's `backend` to its writing backend, as `kmsplugin key list` shows it.
+# Included by the playbooks. Sets each host's `backend` to its writing backend, as `kmsplugin key list` shows it.
 - name: List the keys
   ansible.builtin.command: kmsplugin key list --json
   register: listing

@@ -1,4 +1,4 @@
-# Included by both playbooks. Gives the keyring of the host `holder` to all the others.
+# Included by the playbooks. Gives the keyring of the host `holder` to all the others.
 # With pipelining, the keys are only ever in memory and in pipes.
 - name: Export the keyring
   ansible.builtin.command: kmsplugin key export

@@ -19,7 +19,7 @@ from kmsplugin.daemon.formats.recovery import SECRET_SIZE, PrivateKey, PublicKey
 
 POST_QUANTUM_LABEL = "KMSPLUGIN MLKEM768-X25519 PRIVATE KEY"
 _MAX_BYTES = 64 << 10
-_ONLINE = "the recovery private key is online; remove this backend and the file once `check --next-config` allows it"
+_ONLINE = "the recovery private key is online; take this backend out with `kmsplugin migrate`, and then delete the file"
 _ONLY_READS = "a recovery backend can only decrypt"
 
 
@@ -31,25 +31,25 @@ class RecoveryBackend:
     max_calls = 8
     shared = False
 
-    def __init__(self, key_file: Path) -> None:
+    def __init__(self, key: Path | PrivateKey) -> None:
+        """`key` is a file that the config names, or a key that `kmsplugin migrate` has lent."""
         self.foreign_reader = self
-        self._path = key_file
-        # Each call reads the file, so the private key leaves memory when the file leaves the node.
+        self._key = key
         self._public: PublicKey | None = None
 
     def list_keys(self) -> Listing:
-        self._public = public = read_key(self._path).public
+        self._public = public = self._read().public
         kek = Kek(f"recovery:{public.fingerprint}", 1, derivable=False)
-        return Listing((kek,), NoWritingKey(_ONLY_READS), warnings=(_ONLINE,))
+        return Listing((kek,), NoWritingKey(_ONLY_READS), warnings=(_ONLINE,) if isinstance(self._key, Path) else ())
 
     def claim(self, wrapped: WrappedDek, keys: Collection[Kek]) -> Kek | None:
         if self._public is None:
-            raise UnknownKey(f"the recovery key {self._path} cannot be read; see `kmsplugin status`")
+            raise UnknownKey("the recovery key cannot be read; see `kmsplugin status`")
         self._public.claim(wrapped)
         return next(iter(keys), None)
 
     def open_foreign(self, kek: Kek, wrapped: WrappedDek) -> bytes:
-        return read_key(self._path).open(wrapped)
+        return self._read().open(wrapped)
 
     def wrap(self, kek: Kek, plaintext: bytes, aad: bytes) -> NoReturn:
         raise NoWritingKey(_ONLY_READS)
@@ -62,6 +62,10 @@ class RecoveryBackend:
 
     def close(self) -> None:
         pass
+
+    def _read(self) -> PrivateKey:
+        """Each call reads a file again, so that the key leaves memory when the file leaves the node."""
+        return read_key(self._key) if isinstance(self._key, Path) else self._key
 
 
 def read_key(path: Path) -> PrivateKey:

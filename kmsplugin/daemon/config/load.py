@@ -55,6 +55,11 @@ class ConfigSource:
             pass  # It may be there, so reading it must fail rather than the defaults apply.
         return DEFAULT_PATH
 
+    @property
+    def next_path(self) -> Path:
+        """Where `kmsplugin migrate` puts a config for the daemon to try."""
+        return Path(f"{self.path or DEFAULT_PATH}.next")
+
     def load(self) -> Config:
         path = self.path
         config = Config()

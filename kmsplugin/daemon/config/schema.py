@@ -150,6 +150,7 @@ class Config(Table, frozen=True):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     metrics_address: str | None = None
     recovery_public_key: str | None = None
+    migrating_to: Path | None = None  # Only the files that `kmsplugin migrate` writes between its stages have this.
     cache: CacheConfig = CacheConfig()
     backend: Annotated[tuple[BackendConfig, ...], Meta(min_length=1)] = (LocalConfig(),)
 

@@ -35,6 +35,8 @@ class Listing:
     warnings: tuple[str, ...] = ()
     # Seconds for which a listing that lacks the newest keys may just come from a replica that is behind.
     may_lag: float = 0
+    # Versions that the backend still has, and has been told not to use.
+    retired: range = range(0)
 
     @property
     def active(self) -> Kek | None:

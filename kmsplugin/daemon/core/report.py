@@ -68,6 +68,8 @@ class Report:
     lost_key_ids: tuple[str, ...] = ()
     # Why the last trial of a restart failed.
     restart_problem: str = ""
+    # Whether `kmsplugin migrate` has begun on this node, and has not ended.
+    migrating: bool = False
 
     def trusting_only(self, names: Collection[str], cause: str) -> "Report":
         """The same, with every other backend that seemed to work as degraded by `cause`."""

@@ -123,16 +123,77 @@ Global___ProveResponse: _TypeAlias = ProveResponse  # noqa: Y015
 class TryRestartRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    NEXT_CONFIG_FIELD_NUMBER: _builtins.int
+    next_config: _builtins.bool
+    """Try the file whose name is the config's with ".next" added, and log in to a token too. The daemon takes no config
+    over the socket: a config names programs to load and places to send credentials to.
+    """
     def __init__(
         self,
+        *,
+        next_config: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_config", b"next_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TryRestartRequest: _TypeAlias = TryRestartRequest  # noqa: Y015
+
+@_typing.final
+class ReloadRequest(_message.Message):
+    """Keys that the daemon is to decrypt with, beside its config's. They stay in its memory alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYRINGS_FIELD_NUMBER: _builtins.int
+    RECOVERY_KEYS_FIELD_NUMBER: _builtins.int
+    FORGET_FIELD_NUMBER: _builtins.int
+    forget: _builtins.bool
+    """Let go of the keys that earlier calls gave."""
+    @_builtins.property
+    def keyrings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each is the text of a plain keyring."""
+
+    @_builtins.property
+    def recovery_keys(self) -> _containers.RepeatedCompositeFieldContainer[Global___RecoveryKey]: ...
+    def __init__(
+        self,
+        *,
+        keyrings: _abc.Iterable[_builtins.str] | None = ...,
+        recovery_keys: _abc.Iterable[Global___RecoveryKey] | None = ...,
+        forget: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forget", b"forget", "keyrings", b"keyrings", "recovery_keys", b"recovery_keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReloadRequest: _TypeAlias = ReloadRequest  # noqa: Y015
+
+@_typing.final
+class RecoveryKey(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECRET_FIELD_NUMBER: _builtins.int
+    POST_QUANTUM_FIELD_NUMBER: _builtins.int
+    secret: _builtins.bytes
+    post_quantum: _builtins.bool
+    def __init__(
+        self,
+        *,
+        secret: _builtins.bytes = ...,
+        post_quantum: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["post_quantum", b"post_quantum", "secret", b"secret"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecoveryKey: _TypeAlias = RecoveryKey  # noqa: Y015
 
 @_typing.final
 class RestartReport(_message.Message):
@@ -193,6 +254,7 @@ class Report(_message.Message):
     LOG_LINES_DROPPED_FIELD_NUMBER: _builtins.int
     LOST_KEY_IDS_FIELD_NUMBER: _builtins.int
     RESTART_PROBLEM_FIELD_NUMBER: _builtins.int
+    MIGRATING_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"ok", "degraded" or "failed"."""
     healthz: _builtins.str
@@ -208,6 +270,8 @@ class Report(_message.Message):
     log_lines_dropped: _builtins.int
     restart_problem: _builtins.str
     """Why the last trial of a restart failed."""
+    migrating: _builtins.bool
+    """`kmsplugin migrate` has begun on this node, and has not ended."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendReport]: ...
     @_builtins.property
@@ -243,10 +307,11 @@ class Report(_message.Message):
         log_lines_dropped: _builtins.int = ...,
         lost_key_ids: _abc.Iterable[_builtins.str] | None = ...,
         restart_problem: _builtins.str = ...,
+        migrating: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "log_lines_dropped", b"log_lines_dropped", "lost_key_ids", b"lost_key_ids", "missing_key_ids", b"missing_key_ids", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "restart_problem", b"restart_problem", "socket_problem", b"socket_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "log_lines_dropped", b"log_lines_dropped", "lost_key_ids", b"lost_key_ids", "migrating", b"migrating", "missing_key_ids", b"missing_key_ids", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "restart_problem", b"restart_problem", "socket_problem", b"socket_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -54,6 +54,11 @@ class AdminStub:
                 request_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.TryRestartRequest.SerializeToString,
                 response_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.RestartReport.FromString,
                 _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/kmsplugin.admin.v1.Admin/Reload',
+                request_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.Report.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -88,6 +93,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reload(self, request, context):
+        """Reloads the config as SIGHUP does, and answers once that has ended or the call's deadline is near.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -110,6 +122,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.TryRestart,
                     request_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.TryRestartRequest.FromString,
                     response_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.RestartReport.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ReloadRequest.FromString,
+                    response_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.Report.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -220,6 +237,33 @@ class Admin:
             '/kmsplugin.admin.v1.Admin/TryRestart',
             kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.TryRestartRequest.SerializeToString,
             kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.RestartReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kmsplugin.admin.v1.Admin/Reload',
+            kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ReloadRequest.SerializeToString,
+            kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.Report.FromString,
             options,
             channel_credentials,
             insecure,

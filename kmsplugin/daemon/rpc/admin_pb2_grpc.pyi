@@ -41,6 +41,8 @@ class AdminStub:
     """
     TryRestart: _grpc.UnaryUnaryMultiCallable[_admin_pb2.TryRestartRequest, _admin_pb2.RestartReport]
     """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched."""
+    Reload: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ReloadRequest, _admin_pb2.Report]
+    """Reloads the config as SIGHUP does, and answers once that has ended or the call's deadline is near."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -55,6 +57,8 @@ class AdminAsyncStub(AdminStub):
     """
     TryRestart: _aio.UnaryUnaryMultiCallable[_admin_pb2.TryRestartRequest, _admin_pb2.RestartReport]  # type: ignore[assignment]
     """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched."""
+    Reload: _aio.UnaryUnaryMultiCallable[_admin_pb2.ReloadRequest, _admin_pb2.Report]  # type: ignore[assignment]
+    """Reloads the config as SIGHUP does, and answers once that has ended or the call's deadline is near."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -90,5 +94,13 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.RestartReport, _abc.Awaitable[_admin_pb2.RestartReport]]:
         """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched."""
+
+    @_abc_1.abstractmethod
+    def Reload(
+        self,
+        request: _admin_pb2.ReloadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.Report, _abc.Awaitable[_admin_pb2.Report]]:
+        """Reloads the config as SIGHUP does, and answers once that has ended or the call's deadline is near."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -10,10 +10,13 @@ from typing import Any, Protocol, TypeVar
 import grpc
 
 from kmsplugin.daemon import errors
+from kmsplugin.daemon.backends.lent import lent_backends
+from kmsplugin.daemon.core.backend import Backend
 from kmsplugin.daemon.core.calls import Deadline
 from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.core.service import KeyService
 from kmsplugin.daemon.formats.envelope import WrappedDek
+from kmsplugin.daemon.formats.recovery import PrivateKey
 from kmsplugin.daemon.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
 from kmsplugin.daemon.server.logs import log_call
 
@@ -62,7 +65,9 @@ class Process(Protocol):
     async def refresh(self, seconds: float) -> Report:
         """Reads every backend again, for at most that long."""
 
-    async def try_restart(self) -> RestartReport: ...
+    async def reload(self, lent: Sequence[Backend], seconds: float, *, forget: bool) -> Report: ...
+
+    async def try_restart(self, *, next_config: bool) -> RestartReport: ...
 
 
 class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
@@ -135,7 +140,19 @@ class Admin(admin_pb2_grpc.AdminServicer):
 
     async def TryRestart(self, request: admin_pb2.TryRestartRequest, context: Context) -> admin_pb2.RestartReport:
         # The trial outlives a caller that gives up, so that it still remembers a rejected login.
-        return admin_pb2.RestartReport(**asdict(await asyncio.shield(self._process.try_restart())))
+        trial = self._process.try_restart(next_config=request.next_config)
+        return admin_pb2.RestartReport(**asdict(await asyncio.shield(trial)))
+
+    async def Reload(self, request: admin_pb2.ReloadRequest, context: Context) -> admin_pb2.Report:
+        try:
+            lent = lent_backends(
+                request.keyrings, [PrivateKey(key.secret, key.post_quantum) for key in request.recovery_keys]
+            )
+        except errors.KmsError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        return admin_pb2.Report(
+            **asdict(await self._process.reload(lent, _time_allowed(context), forget=request.forget))
+        )
 
     async def Prove(self, request: admin_pb2.ProveRequest, context: Context) -> admin_pb2.ProveResponse:
         started, wrapped = (

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,7 @@ from kmsplugin.daemon.backends import BackendPool
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import Config
 from kmsplugin.daemon.core.active_backends import ActiveBackends
+from kmsplugin.daemon.core.backend import Backend
 from kmsplugin.daemon.core.policy import Hooks
 from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.core.service import KeyService
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
 _UPKEEP_PERIOD = 0.5
 _CLOSE_TIMEOUT = 3.0
+_MIGRATING = "a migration has not ended on this node, which may still hold the old keys; run `kmsplugin migrate` again"
 
 
 class Daemon:
@@ -90,7 +93,14 @@ class Daemon:
 
     def report(self) -> Report:
         report = self._service.report()
-        problems = (self._reloader.problem, self._restart_notice, self._socket_problem, self._telemetry.problem)
+        migrating = bool(self._trial.running.migrating_to or self._reloader.lent)
+        problems = (
+            _MIGRATING * migrating,
+            self._reloader.problem,
+            self._restart_notice,
+            self._socket_problem,
+            self._telemetry.problem,
+        )
         return replace(
             report,
             warnings=(*report.warnings, *filter(None, (*problems, logs.output.problem, self._trial.problem))),
@@ -100,6 +110,7 @@ class Daemon:
             ),
             restart_problem=self._trial.problem,
             rejected_pin_files=self._pool.pins.files(),
+            migrating=migrating,
             version=__version__,
             reload_problem=self._reloader.problem,
             socket_problem=self._socket_problem,
@@ -117,8 +128,18 @@ class Daemon:
             return self.report().trusting_only(finished, f"its refresh did not finish within {seconds:.0f} s")
         return self.report()
 
-    async def try_restart(self) -> RestartReport:
-        return await self._trial.run()
+    async def reload(self, lent: Sequence[Backend], seconds: float, *, forget: bool) -> Report:
+        self._reloader.lent = [*(() if forget else self._reloader.lent), *lent]
+        _, unfinished = await asyncio.wait([self._reloader.begin()], timeout=seconds)
+        report = self.report()
+        return (
+            replace(report, reload_problem=report.reload_problem or "the reload has not ended")
+            if unfinished
+            else report
+        )
+
+    async def try_restart(self, *, next_config: bool) -> RestartReport:
+        return await (self._trial.of_next_config() if next_config else self._trial.run())
 
     async def _take_settings(self, config: Config) -> None:
         log.setLevel(config.log_level.upper())

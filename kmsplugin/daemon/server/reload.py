@@ -1,11 +1,12 @@
 """SIGHUP: prepare the new config beside the old, switch once it works, and drain the old."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from kmsplugin.daemon.backends import BackendPool
 from kmsplugin.daemon.config.schema import Config
 from kmsplugin.daemon.core.active_backends import ActiveBackends
+from kmsplugin.daemon.core.backend import Backend
 from kmsplugin.daemon.core.backend_set import FIRST_ANSWER_TIMEOUT, BackendSet
 from kmsplugin.daemon.errors import KmsError, Unavailable, unexpected
 from kmsplugin.daemon.server.logs import log
@@ -22,6 +23,7 @@ class Reloader:
         on_switch: Callable[[Config], Awaitable[None]],
     ) -> None:
         self.problem = ""  # Why the config that was last read is not the one in use.
+        self.lent: Sequence[Backend] = ()  # They decrypt beside the config's, through any number of reloads.
         self._active, self._pool, self._reread, self._on_switch = active, pool, reread, on_switch
         self._reloading: asyncio.Task[None] | None = None
         self._draining: set[asyncio.Task[None]] = set()
@@ -31,13 +33,17 @@ class Reloader:
             while True:
                 await hangup.wait()
                 hangup.clear()
-                if self._reloading is not None:
-                    self._reloading.cancel()
-                    await asyncio.wait([self._reloading])
-                self._reloading = asyncio.create_task(self._reload())
+                self.begin()
         finally:
             if self._reloading is not None:
                 self._reloading.cancel()
+
+    def begin(self) -> asyncio.Task[None]:
+        """Gives up a reload that is still waiting for its backends, and starts another."""
+        if self._reloading is not None:
+            self._reloading.cancel()
+        self.problem, self._reloading = "", asyncio.create_task(self._reload())
+        return self._reloading
 
     async def settled(self) -> None:
         """A command that follows `systemctl reload` must see what came of it."""
@@ -45,10 +51,9 @@ class Reloader:
             await asyncio.wait([self._reloading], timeout=FIRST_ANSWER_TIMEOUT + 0.5)
 
     async def _reload(self) -> None:
-        self.problem = ""
         try:
             config = self._reread()
-            await self._switch(self._active.prepare(self._pool.open(config.backend), config.policy))
+            await self._switch(self._active.prepare([*self._pool.open(config.backend), *self.lent], config.policy))
         except Exception as error:
             cause = str(error) if isinstance(error, KmsError) else unexpected(error)
             self._note(f"the new config was refused, so the old one stays in use: {cause}")

@@ -65,23 +65,37 @@ class RestartTrial:
         self.problem = problem
         return replace(report, config_file=str(self._source.path or ""))
 
-    async def _try(self, config: Config) -> RestartReport:
-        for backend in config.backend:
-            if isinstance(backend, LocalConfig):
-                require_keyring(backend)
+    async def of_next_config(self) -> RestartReport:
+        """The same trial, of the file that `kmsplugin migrate` has put beside the config."""
+        async with self._one_at_a_time:
+            try:
+                if self._source.keyring:
+                    raise KmsError("the daemon was started with --keyring, which replaces the backends of any config")
+                return await self._try(replace(self._source, file=self._source.next_path).load(), may_use_pin=True)
+            except KmsError as error:
+                return RestartReport(config_problem=str(error))
+
+    async def _try(self, config: Config, *, may_use_pin: bool = False) -> RestartReport:
+        changed = tuple(name for name in _SETTINGS_THAT_MATTER if getattr(config, name) != getattr(self.running, name))
+        try:
+            for backend in config.backend:
+                if isinstance(backend, LocalConfig):
+                    require_keyring(backend)
+        except KmsError as error:
+            return RestartReport(config_problem=str(error), changed_settings=changed)
         names = unique_names([backend_name(backend) for backend in config.backend])
-        tried = await asyncio.gather(*(self._try_backend(config, at, name) for at, name in enumerate(names)))
+        tried = await asyncio.gather(
+            *(self._try_backend(config, at, name, may_use_pin) for at, name in enumerate(names))
+        )
         active = next((Kek(key.id, key.version) for key in tried[0].keys if key.active), None)
         return RestartReport(
             config_problem=shared_id([(each.name, [key.id for key in each.keys]) for each in tried]) or "",
-            changed_settings=tuple(
-                name for name in _SETTINGS_THAT_MATTER if getattr(config, name) != getattr(self.running, name)
-            ),
+            changed_settings=changed,
             key_id=config.policy.key_id(active) if active else "",
             backends=tuple(tried),
         )
 
-    async def _try_backend(self, config: Config, at: int, name: str) -> BackendReport:
+    async def _try_backend(self, config: Config, at: int, name: str, may_use_pin: bool) -> BackendReport:
         settings, untried = config.backend[at], BackendReport(name, at == 0, "degraded")
         serving = next(
             (each.report() for each in self._active.serving.monitors if each.backend is self._pool.running(settings)),
@@ -89,7 +103,7 @@ class RestartTrial:
         )
         if serving and serving.state != "ok":
             return replace(untried, state="failed", cause=serving.cause)
-        if isinstance(settings, Pkcs11Config):
+        if isinstance(settings, Pkcs11Config) and (serving or not may_use_pin):
             return self._without_login(settings, serving, untried)
         credential = _credential_of(settings)
         until, cause = self._rejected.get(credential, (0, ""))

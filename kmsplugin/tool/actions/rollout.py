@@ -89,13 +89,12 @@ class Rollout:
         self._change, self._survey, self._wait = change, survey, wait
         self._last_activity, self._rewrites = float("-inf"), 0
 
-    def preview(self) -> Outcome:
-        findings, differences = self._change.preview()
-        return Outcome(not findings, self._change.stage, True, findings, differences)
-
-    def run(self, folder: Path) -> Outcome:
+    def run(self, folder: Path, *, dry_run: bool) -> Outcome:
         """`folder` is locked meanwhile, so that two runs on one node do not interleave."""
         try:
+            if dry_run:
+                findings, differences = self._change.preview()
+                return Outcome(not findings, self._change.stage, True, findings, differences)
             with locked_folder(folder):
                 self._advance_to_the_end()
         except Blocked as blocked:

@@ -31,6 +31,8 @@ def rotate_keys(job: Job, admin: KeyAdmin) -> Result:
     tell(f"[1/{stages}] Checking the daemon, the apiservers and your rights")
     try:
         key_id = _check(job, admin)
+        if job.options.dry_run:
+            admin.prove_rotation(0)
     except KmsError as error:
         raise KmsError(f"nothing was changed: {error}") from None
     if job.options.dry_run:
@@ -89,7 +91,13 @@ def rotate_if_older(job: Job, admin: KeyAdmin, seconds: float) -> Result:
             )
             return rotate_keys(job, admin)
         tell(f"{key_id} is not due for {format_duration(seconds - age)}.")
-        return _finish_rewrite(job)
+        result = _finish_rewrite(job)
+    try:
+        _check(job, admin)
+        admin.prove_rotation(seconds)
+    except KmsError as error:
+        raise KmsError(f"the rotation would fail when it is due: {error}") from None
+    return result
 
 
 def _finish_rewrite(job: Job) -> Result:

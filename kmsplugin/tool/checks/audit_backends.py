@@ -1,7 +1,7 @@
 """Logs in to each backend once, and tries what the daemon will do with it."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 
 from msgspec.structs import replace
@@ -14,6 +14,7 @@ from kmsplugin.daemon.core.backend_set import shared_id, unique_names
 from kmsplugin.daemon.core.monitor import try_key
 from kmsplugin.daemon.core.policy import Policy
 from kmsplugin.daemon.errors import KmsError, NoWritingKey
+from kmsplugin.tool.checks.backend_fixes import fix_for
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.keys.opening import open_admin
 from kmsplugin.tool.output import counted
@@ -21,20 +22,22 @@ from kmsplugin.tool.output import counted
 MAX_KEY_AGE = timedelta(days=90)
 
 
-def audit_backends(config: Config, pins: RejectedPins) -> Generator[Finding, None, str | None]:
-    """Returns the key id that a daemon with this config would write with."""
+def audit_backends(config: Config, pins: RejectedPins) -> tuple[list[Finding], str | None]:
+    """Also returns the key id that a daemon with this config would write with."""
+    found: list[Finding] = []
     listings: list[Listing | None] = []
     names = unique_names([backend_name(backend) for backend in config.backend])
     for name, backend in zip(names, config.backend, strict=True):
         findings: list[Finding] = []
         listings.append(_examine(backend, config.policy, pins, findings, writes=not listings))
-        yield from (replace(finding, topic=f"{name} {finding.topic}") for finding in findings)
+        for finding in findings:
+            fix = fix_for(backend, finding.message, finding.fix) if finding.status == "failed" else finding.fix
+            found.append(replace(finding, topic=f"{name} {finding.topic}", fix=fix))
     ids = [(name, [kek.id for kek in listing.keys]) for name, listing in zip(names, listings, strict=True) if listing]
     if conflict := shared_id(ids):
-        yield Finding("failed", "config", conflict, "remove one of the two")
-    if listings[0] is None or listings[0].active is None:
-        return None
-    return config.policy.key_id(listings[0].active)
+        found.append(Finding("failed", "config", conflict, "remove one of the two"))
+    active = listings[0].active if listings[0] else None
+    return found, config.policy.key_id(active) if active else None
 
 
 def _examine(

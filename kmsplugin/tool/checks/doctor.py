@@ -1,154 +1,173 @@
-"""What `doctor` looks at: the audits of files and backends, and the same rules about this node that `check` uses."""
+"""What `doctor` looks at: this node's files, backends and daemon, a sample of etcd, and the apiserver if it answers."""
 
 import contextlib
-import os
+import dataclasses
+import itertools
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Literal
 
 from msgspec.structs import replace
 
-from kmsplugin.daemon.address import SocketAddress
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
 from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.config.schema import Config, LocalConfig
 from kmsplugin.daemon.core.report import Report
-from kmsplugin.daemon.errors import ConfigError, KmsError, quoted
+from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.tool.checks.audit_backends import audit_backends
 from kmsplugin.tool.checks.audit_files import audit_files, audit_socket
-from kmsplugin.tool.checks.facts import DaemonKeys, Facts, ThisNode
+from kmsplugin.tool.checks.audit_node import audit_daemon, audit_encryption_config, audit_flag
+from kmsplugin.tool.checks.facts import Facts, ThisNode
 from kmsplugin.tool.checks.node_setup import NodeSetup
-from kmsplugin.tool.checks.rules import next_event
-from kmsplugin.tool.checks.rules import node as node_rules
-from kmsplugin.tool.checks.rules.objects import RESTORE_KEY
-from kmsplugin.tool.client import DaemonClient, NotConnected, ask_to_refresh, version_mismatch
-from kmsplugin.tool.etcd.resources import SECRETS
-from kmsplugin.tool.etcd.values import IDENTITY
-from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.node.find import Node, find_node
+from kmsplugin.tool.checks.rules import causes, objects, visibility
+from kmsplugin.tool.checks.survey import ClusterFlags, Survey
+from kmsplugin.tool.client import DaemonClient, KeySource, ask_to_refresh
+from kmsplugin.tool.etcd.client import Etcd, EtcdUnreachable
+from kmsplugin.tool.etcd.inventory import Entry, take_inventory
+from kmsplugin.tool.etcd.resources import EVERYTHING, SECRETS, Resource, Selection
+from kmsplugin.tool.finding import Finding, failures, merged
+from kmsplugin.tool.keys.opening import opened_keys
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG
+from kmsplugin.tool.output import counted
 
-_FILE = "encryption config"
+_SAMPLE = 200
+_CONFIGMAPS = Resource("configmaps", "")
+_BY_URGENCY = ("failed", "unproven", "warning", "proven")
 
 
-def examine(source: ConfigSource, named: Path | None, manifest: Path | None) -> Iterator[Finding]:
-    """`named` is the EncryptionConfiguration that the user says is in use."""
+def examine(source: ConfigSource, where: ClusterFlags) -> list[Finding]:
+    """The root cause comes first, then what follows from it, and then the rest by urgency."""
     try:
         config = source.load()
     except ConfigError as error:
-        yield Finding("failed", "config", str(error), "correct it; docs/configuration.md lists every setting")
-        return
-    yield Finding("proven", "config", f"{source.path} is valid" if source.path else "no file; the defaults apply")
-    node = None
+        fix = "correct it, and run `systemctl reload kmsplugin`; docs/configuration.md lists every setting"
+        return [Finding("failed", "config", str(error), fix, caution=causes.KEEP_RUNNING)]
+    found = [Finding("proven", "config", f"{source.path} is valid" if source.path else "no file; the defaults apply")]
+    survey, named = None, where.encryption_config
     try:
-        node = find_node(manifest, config.address, named)
+        # A daemon on the usual socket is meant for this machine's apiserver, even if that has forgotten it.
+        where = dataclasses.replace(where, kube=dataclasses.replace(where.kube, patient=False))
+        survey = Survey(where, config.address, any_process=config.address.is_at(Config().address))
     except ConfigError as error:
-        yield Finding("failed", "apiserver", str(error), "correct that file, or name another with --apiserver-manifest")
+        found.append(
+            Finding("failed", "apiserver", str(error), "correct that file, or name another with --apiserver-manifest")
+        )
+    node = survey.node if survey else None
     own = node.settings.file_of(ENCRYPTION_FLAG) if node else None
-    yield from audit_files(config, source.path, named or own)
+
     # The daemon goes first, so that a PIN which it has seen rejected is not tried a second time.
     report = ask_to_refresh(config.address)
-    key_id = yield from audit_backends(
-        config, RejectedPins(() if isinstance(report, KmsError) else report.rejected_pin_files)
+    backends, key_id = audit_backends(
+        config, RejectedPins(report.rejected_pin_files if isinstance(report, Report) else ())
     )
-    yield from audit_socket(config.address)
-    yield from _daemon(config.address, report, key_id)
-    if node is not None:
-        yield from _flag(node, own, named)
-    if path := named or own:
-        yield from _file(node, path, config.address, named=named is not None)
+    with contextlib.ExitStack() as stack:
+        keys: KeySource = DaemonClient(config.address)
+        if isinstance(report, KmsError) and key_id and not failures(backends) and node:
+            keys = stack.enter_context(opened_keys(config))
+        facts, cluster = _look_at_cluster(survey, keys) if survey else (Facts(ThisNode()), [])
+    in_use = any(group.protection.ours for group in facts.groups)
+    daemon = list(audit_daemon(config, report, key_id, in_use=in_use))
 
-
-def _daemon(address: SocketAddress, report: Report | KmsError, key_id: str | None) -> Iterator[Finding]:
-    if isinstance(report, KmsError):
-        # No daemon is how a node looks before the first start. One that is there and silent is a fault.
-        yield Finding(
-            "warning" if isinstance(report, NotConnected) else "failed",
-            "daemon",
-            report.cause,
-            "start or restart kmsplugin",
-        )
-        return
-    keys, fix = (
-        DaemonKeys.of(report),
-        "if the backend passed above, the daemon's user or environment differs from yours",
+    found += [*backends, *daemon, *audit_socket(config.address), *audit_files(config, source.path, named or own)]
+    found += audit_flag(node, own, named) if node else ()
+    found += (
+        audit_encryption_config(node, path, config.address, named=named is not None) if (path := named or own) else ()
     )
-    for finding in (*node_rules.of_writer(keys), *node_rules.of_readers(keys)):
-        yield replace(finding, topic="daemon", fix=fix)
-    for warning in report.warnings:
-        if any(quoted(missing) in warning for missing in report.missing_key_ids):
-            yield Finding("failed", "daemon", warning, RESTORE_KEY)
-        elif warning != report.restart_problem:
-            yield Finding("warning", "daemon", warning, "see the daemon's log")
-    if mismatch := version_mismatch(report):
-        yield Finding("warning", "daemon", mismatch, "once nothing else fails here, restart the daemon")
-    with contextlib.suppress(KmsError):
-        restart = list(next_event.of_restart(Facts(ThisNode(keys=keys), restart=DaemonClient(address).try_restart())))
-        if restart:
-            yield from (replace(finding, topic="daemon") for finding in restart)
-            return
-    if key_id and report.key_id not in ("", key_id):
-        yield Finding(
-            "warning",
-            "daemon",
-            f"it encrypts with {report.key_id}, and this config gives {key_id}",
-            "check that --config names the daemon's own config",
-        )
-    elif report.state == "ok":
-        yield Finding("proven", "daemon", f"serves {report.key_id} on {address}")
+    found = sorted(merged(found, cluster), key=lambda finding: _BY_URGENCY.index(finding.status))
+    if not facts.groups and not facts.here.refused:
+        return sorted(found, key=lambda finding: finding.topic != "etcd" or finding.status != "failed")
+    if (
+        not in_use
+        and not any(objects.stranded(facts))
+        and not facts.here.refused
+        and not failures(objects.open_here(facts))
+    ):
+        return found  # Not being encrypted yet is no fault here.
+    keyring = next((str(each.keyring) for each in config.backend if isinstance(each, LocalConfig)), "")
+    here = dataclasses.replace(facts.here, keys=dataclasses.replace(facts.here.keys, keyring=keyring))
+    broken = isinstance(report, KmsError) or report.backends[0].state != "ok"
+    plugin = next(iter(failures([*backends, *daemon])), None) if broken else None
+    return causes.explained(dataclasses.replace(facts, here=here), found, plugin)
 
 
-def _flag(node: Node, own: Path | None, named: Path | None) -> Iterator[Finding]:
-    source = node.settings.source
-    if own is None:
-        message = f"{source} has no --{ENCRYPTION_FLAG}, so nothing is encrypted"
-        yield Finding(
-            "failed" if named else "warning",
-            "apiserver",
-            message,
-            "run `kmsplugin enable`, which adds the flag and its mounts",
-        )
-    elif named is not None:
-        with contextlib.suppress(OSError):
-            if not own.samefile(named):
-                yield Finding(
-                    "warning",
-                    "apiserver",
-                    f"{source} gives the apiserver {own}, not {named}",
-                    f"once `kmsplugin check` allows it, move the file to {own}",
-                )
-
-
-def _file(node: Node | None, path: Path, address: SocketAddress, *, named: bool) -> Iterator[Finding]:
-    """A file that was only found, and not named, may be from before kmsplugin. So it gets warnings, not failures."""
-    if not named and os.path.lexists(path.parent) and not os.access(path.parent, os.X_OK):
-        yield Finding("warning", _FILE, f"this user cannot read {path}", "run `kmsplugin doctor` as root")
-        return
+def _look_at_cluster(survey: Survey, keys: KeySource) -> tuple[Facts, list[Finding]]:
+    if survey.node is None and survey.where.etcd.endpoints is None:
+        return Facts(ThisNode()), [Finding("proven", "etcd", "not read, since no apiserver was found on this machine")]
     try:
-        here = NodeSetup.gather(path, node, address, DaemonClient(address)).here
-    except ConfigError as error:
-        here = ThisNode(problem=str(error), refused=True)
-    yield from (replace(finding, topic=_FILE) for finding in node_rules.of_file(here))
-    if here.rules is None:
-        return
-    if node is not None and ENCRYPTION_FLAG in node.settings.flags:
-        mounts = [replace(finding, topic="apiserver") for finding in node_rules.of_mounts(here)]
-        yield from mounts or [
-            Finding("proven", "apiserver", f"{node.settings.source} has the flag, and sees its files")
+        setup = survey.setup(keys)
+    except ConfigError:
+        return Facts(ThisNode()), []  # The audit of that file reports it.
+    try:
+        survey.open_etcds()
+    except EtcdUnreachable as error:
+        fix = "bring etcd back, until `etcdctl endpoint health` passes. The apiserver can read nothing without it"
+        return Facts(setup.here), [Finding("failed", "etcd", str(error), fix, caution=causes.KEEP_RUNNING)]
+    except KmsError as error:
+        return Facts(setup.here), [
+            Finding("unproven", "etcd", str(error), "run this as root, or see --help for etcd's flags")
         ]
-    severe: Literal["failed", "warning"] = "failed" if named else "warning"
-    if not any(provider.ours for provider in here.rules.all_providers):
-        found = ", ".join(each.endpoint for each in here.rules.all_providers if each.endpoint)
-        problem = f"wrong endpoint or apiVersion: the file has {found}, and" if found else "the file has"
+    facts = survey.look(setup, wait_for_leases=False)
+    apiserver = list(_of_apiserver(survey, facts))
+    facts, sampled = _with_objects(survey, setup, facts, everything=False), True
+    suspect = failures(apiserver) or any(each.failed_reads for each in survey.observations)
+    if suspect and not failures(objects.open_here(facts)):
+        # One object outside the sample is enough to fail every list.
+        facts, sampled = _with_objects(survey, setup, facts, everything=True), False
+    count = counted(sum(group.count for group in facts.groups), "object")
+    read = f"a sample of {count} opens; `kmsplugin check` reads them all" if sampled else f"all {count} open"
+    opens = list(objects.open_here(facts)) or [Finding("proven", "opens", read)]
+    return facts, [*(replace(each, topic="etcd") for each in visibility.of_etcds(facts)), *opens, *apiserver]
+
+
+def _with_objects(survey: Survey, setup: NodeSetup, facts: Facts, *, everything: bool) -> Facts:
+    named = (each for each in setup.here.rules.resources if not each.wild) if setup.here.rules else ()
+    selection = Selection((EVERYTHING,) if everything else (SECRETS, _CONFIGMAPS, *named))
+    stores = survey.etcds if everything else map(_Sample, survey.etcds)
+    groups = take_inventory(stores, selection, setup.opener(), setup.providers_of)
+    return dataclasses.replace(facts, groups=groups)
+
+
+class _Sample:
+    """The first objects of each resource in an etcd."""
+
+    def __init__(self, etcd: Etcd) -> None:
+        self._etcd, self.prefix = etcd, etcd.prefix
+
+    def scan(self, folder: str) -> Iterator[Entry]:
+        return itertools.islice(self._etcd.scan(folder), _SAMPLE)
+
+
+def _of_apiserver(survey: Survey, facts: Facts) -> Iterator[Finding]:
+    """The fixes are for when no other cause is found."""
+    if survey.node is None:
+        return
+    if facts.api_problem and not facts.api_down:
         yield Finding(
-            severe,
-            _FILE,
-            f"{problem} no KMS v2 provider at {address.endpoint}",
-            node_rules.how_to_encrypt(here, SECRETS),
+            "unproven",
+            "apiserver",
+            f"it could not be asked: {facts.api_problem}",
+            visibility.api_fix(facts, "deploy/rbac-check.yaml"),
         )
-    for resource in dict.fromkeys([SECRETS, *here.rules.resources]):
-        if (finding := node_rules.not_encrypting(here, resource)) is None:
-            yield Finding("proven", _FILE, f"kmsplugin encrypts {resource}")
-        elif resource != SECRETS and not here.rules.encrypts(resource):
-            yield Finding("proven", _FILE, f"{resource} is left in plaintext on purpose")
-        else:
-            yield replace(finding, topic=_FILE, status=severe if here.rules.writer(resource) == IDENTITY else "warning")
+    elif (local := facts.local) is None or local.address is None:
+        fix = (
+            "this node's files and keys open the stored data, so start it; its log and the kubelet's say why it stopped"
+        )
+        yield Finding(
+            "failed",
+            "apiserver",
+            f"this node's apiserver does not answer{': ' * bool(facts.api_problem)}{facts.api_problem}",
+            fix,
+        )
+    elif "permission denied" in local.kms_problem:
+        fix = (
+            "set socket_group to a group of the apiserver's user, and run `systemctl restart kmsplugin`. "
+            "With SELinux, correct the socket's label"
+        )
+        yield Finding("failed", "apiserver", visibility.unhealthy(local), fix)
+    elif (
+        problem := local.kms_problem
+        or survey.finder.read_problem(local.address, "secrets")
+        or survey.finder.read_problem(local.address, "configmaps")
+    ):
+        fix = "this node's files and keys open the stored data, so give it a minute, and then restart the apiserver"
+        yield Finding("failed", "apiserver", f"this node's apiserver cannot read its data: {problem}", fix)
+    else:
+        yield Finding("proven", "apiserver", "this node's apiserver reads its Secrets")

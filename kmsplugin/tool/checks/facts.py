@@ -27,6 +27,8 @@ class DaemonKeys:
     problem: str = ""  # Why it cannot be relied on to write.
     failing_readers: tuple[str, ...] = ()
     active_seconds: float = field(default=0, compare=False)  # How long it has been writing with `writes`.
+    migrating: bool = False
+    keyring: str = field(default="", compare=False)  # The file of its first local backend.
 
     @classmethod
     def of(cls, report: Report) -> "DaemonKeys":
@@ -42,6 +44,8 @@ class DaemonKeys:
             writer or report.reload_problem,
             tuple(filter(None, readers)),
             report.key_active_seconds,
+            report.migrating,
+            next((backend.keyring for backend in report.backends if backend.keyring), ""),
         )
 
     @classmethod
@@ -107,6 +111,7 @@ class ThisNode:
     file: str = ""
     rules: Rules | None = None
     problem: str = ""  # Why the rules are not known.
+    has_apiserver: bool = False  # Whether an apiserver's settings were found on this machine.
     refused: bool = False  # The problem is one that would stop the apiserver.
     keys: DaemonKeys = DaemonKeys()
     # For each other KMS v2 plugin in the rules, its key id, or why it gave none.
@@ -126,6 +131,7 @@ class Facts:
     groups: Sequence[ObjectGroup] = ()  # Decrypted with the providers and keys of `here`.
     down: Sequence[str] = ()  # The other control-plane nodes that have no live apiserver.
     down_problem: str = ""  # Why that list may be incomplete.
+    host: str = ""  # This machine's name.
     stopped_here: bool = False  # This node is set up with an apiserver, which is not live.
     api_down: bool = False  # The API's problem is that it gave no answer, and not that it refused us.
     # The rest is gathered along with the objects.

@@ -142,7 +142,7 @@ def record_of(host: str, observation: Observation, rules: Rules | None, keys: Da
                 for name, providers in rules.by_name.items()
             }
         ),
-        keys=StoredKeys(keys.writes, keys.holds, keys.upcoming),
+        keys=StoredKeys(keys.writes, keys.holds, keys.upcoming, keys.migrating),
         file_digest=observation.file_digest,
     )
 
@@ -177,9 +177,9 @@ def recorded_keys(record: NodeRecord, observation: Observation) -> DaemonKeys | 
     if abs(observation.now - record.time) > _KEYS_TRUSTED_SECONDS:
         return None
     if record.key_digests == observation.key_digests:
-        return DaemonKeys(record.keys.writes, record.keys.holds, record.keys.upcoming)
+        return DaemonKeys(record.keys.writes, record.keys.holds, record.keys.upcoming, migrating=record.keys.migrating)
     # Its apiserver has switched keys since, so what the record says about the present and the next key is out of date.
-    return DaemonKeys(holds=record.keys.holds)
+    return DaemonKeys(holds=record.keys.holds, migrating=record.keys.migrating)
 
 
 def down_nodes(live: Sequence[Lease], leases: Sequence[Lease], node_names: Sequence[str], this_host: str) -> list[str]:

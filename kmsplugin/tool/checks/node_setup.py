@@ -43,7 +43,9 @@ class NodeSetup:
         named, path = path is not None, path or (node.settings.file_of(ENCRYPTION_FLAG) if node else None)
         report = _refresh(key_source)
         setup = cls(
-            ThisNode(keys=_keys(report), start_problems=list(_start_problems(node, daemon))),
+            ThisNode(
+                has_apiserver=node is not None, keys=_keys(report), start_problems=list(_start_problems(node, daemon))
+            ),
             None,
             key_source,
             node,
@@ -63,7 +65,13 @@ class NodeSetup:
     def with_file(self, data: bytes, path: Path, daemon: SocketAddress) -> "NodeSetup":
         """The same node and keys, with `data` as the file at `path`."""
         setup, node, endpoints = (
-            replace(self, here=ThisNode(keys=self.here.keys, start_problems=self.here.start_problems), file=None),
+            replace(
+                self,
+                here=ThisNode(
+                    has_apiserver=self.here.has_apiserver, keys=self.here.keys, start_problems=self.here.start_problems
+                ),
+                file=None,
+            ),
             self.node,
             [],
         )

@@ -23,7 +23,7 @@ from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.client import Etcd
 from kmsplugin.tool.etcd.inventory import take_inventory
 from kmsplugin.tool.etcd.opening import Opener
-from kmsplugin.tool.etcd.resources import Resource, Selection
+from kmsplugin.tool.etcd.resources import EVERYTHING, Resource, Selection
 from kmsplugin.tool.kube import leases
 from kmsplugin.tool.kube.apiservers import ApiserverFinder, Observation
 from kmsplugin.tool.kube.client import ApiError, Kube, Unreachable
@@ -90,7 +90,7 @@ class Survey:
         """With the file in use, unless another is proposed."""
         named, own = self.where.encryption_config, self.node.settings.file_of(ENCRYPTION_FLAG) if self.node else None
         if own and not (proposed or named):
-            tell(f"Found the EncryptionConfiguration {own}.")
+            self._tell_once(f"Found the EncryptionConfiguration {own}.")
         setup = NodeSetup.gather(proposed or named, self.node, self._daemon, key_source)
         if self.node and named and not proposed and not _same_content(named, own):
             problem = (
@@ -157,8 +157,13 @@ class Survey:
             storage=storage,
             down=down_nodes(live, every or self._etcd_watch.latest, node_names, host if self.node else ""),
             down_problem=unlisted[0].cause if unlisted else "",
+            host=host,
             stopped_here=stopped,
         )
+
+    def count(self, facts: Facts) -> Facts:
+        """Adds the objects and what protects them, without decrypting any."""
+        return replace(facts, groups=take_inventory(self.etcds, Selection((EVERYTHING,)), Opener(), lambda _: ()))
 
     def scan(self, facts: Facts, setup: NodeSetup, selection: Selection | None, opener: Opener) -> Facts:
         """Adds the objects, and what a restart or an upgrade would run. Look first, since later writes follow that."""

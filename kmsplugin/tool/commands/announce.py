@@ -23,5 +23,7 @@ def announce(config: Config, admin: KeyAdmin, kek: Kek, verb: str, as_json: bool
     else:
         causes = "".join(f"; {backend.name}: {backend.cause}" for backend in report.backends if backend.cause)
         tell(f"The daemon encrypts with {report.key_id or 'no key'}{causes}.")
+    if isinstance(report, Report) and verb == "Created" and (lost := report.lost_key_ids or report.missing_key_ids):
+        tell(f"Warning: a new key opens nothing that is stored under {', '.join(lost)}. Run `kmsplugin doctor`.")
     if admin.copied_by_hand and verb != "Activated":
         tell("Back the keyring up now, and copy it to each node: kmsplugin key export | ssh NODE kmsplugin key import")

@@ -13,8 +13,9 @@ from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.checks import rules
 from kmsplugin.tool.checks.facts import Apiserver, EtcdCluster, Facts
+from kmsplugin.tool.checks.metrics import write_metrics
 from kmsplugin.tool.checks.rows import Row, rows_of
-from kmsplugin.tool.checks.rules import encryption, visibility
+from kmsplugin.tool.checks.rules import causes, encryption, visibility
 from kmsplugin.tool.checks.rules.encryption import ALL_ENCRYPTED
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.client import DaemonClient, KeySource
@@ -69,6 +70,9 @@ class Evidence:
 @command("kmsplugin check --next-encryption-config new.yaml")
 @file_option("--next-encryption-config", help="Check whether this node's apiserver can safely load this file now.")
 @file_option("--next-config", help="Check whether this node's daemon can safely load this config now.")
+@file_option(
+    "--metrics-file", help="Also write the verdict and the counts here, for node_exporter's textfile collector."
+)
 @json_option
 @with_cluster()
 @with_config
@@ -77,6 +81,7 @@ def check(
     where: ClusterFlags,
     next_encryption_config: Path | None,
     next_config: Path | None,
+    metrics_file: Path | None,
     as_json: bool,
 ) -> int:
     """Prove that the whole cluster is encrypted and readable, or that a change is safe.
@@ -88,23 +93,37 @@ def check(
     """
     if next_config:
         refuse_flags("--next-config names the keys", keyring=source.keyring)
+    if next_config or next_encryption_config:
+        refuse_flags("the metrics are about the cluster as it is", metrics_file=metrics_file)
+    result = None
+    try:
+        result = _check(source, where, next_encryption_config, next_config)
+    finally:
+        # A check that could not run must not leave an earlier pass in the file.
+        if metrics_file:
+            write_metrics(metrics_file, result.resources if result else None, ok=bool(result and result.ok))
+    if as_json:
+        print_json(result, ok=result.ok)
+    else:
+        _print(result)
+    return 0 if result.ok else 1
+
+
+def _check(
+    source: ConfigSource, where: ClusterFlags, next_encryption_config: Path | None, next_config: Path | None
+) -> Evidence:
     config = ConfigSource(next_config).load() if next_config else source.load() if source.keyring else None
     address = source.address()
     if config is not None and source.socket is None and not config.address.is_at(address):
         raise KmsError(f"{next_config} moves the socket from {address}, where the apiserver looks, to {config.address}")
     with opened_keys(config) if config else contextlib.nullcontext() as next_keys:
-        result = _gather(
+        return _gather(
             Survey(where, address, any_process=True),
             DaemonClient(address),
             next_encryption_config,
             next_keys,
             change=bool(next_config or next_encryption_config),
         )
-    if as_json:
-        print_json(result, ok=result.ok)
-    else:
-        _print(result)
-    return 0 if result.ok else 1
 
 
 def _gather(
@@ -117,7 +136,7 @@ def _gather(
     proposed = survey.setup(next_keys or daemon, next_file) if next_file or next_keys else None
     judged = proposed or current
     facts = survey.scan(survey.look(current, proposed), judged, ALL_ENCRYPTED.scope, judged.opener())
-    findings = rules.check_change(facts) if change else rules.check(facts)
+    findings = rules.check_change(facts) if change else causes.explained(facts, rules.check(facts))
     ok, keys = all_proven(findings), current.here.keys
     if not facts.storage.foreign:
         survey.record(facts, keys.on_the_way_to(facts.here.keys) if ok and change else keys)

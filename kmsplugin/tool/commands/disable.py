@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.actions.providers.change import change_providers
 from kmsplugin.tool.actions.providers.situation import Request
 from kmsplugin.tool.checks.survey import ClusterFlags
@@ -17,6 +18,7 @@ from kmsplugin.tool.commands.rollout_options import report_outcome, rollout_opti
 @file_option("--to", "back_to", help="Go back to the providers in this EncryptionConfiguration.")
 @click.option("--plaintext", is_flag=True, help="Store everything in plaintext, even if there was an earlier provider.")
 @rollout_options
+@with_config
 def disable(
     source: ConfigSource,
     where: ClusterFlags,

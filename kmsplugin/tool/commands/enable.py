@@ -6,6 +6,7 @@ import click
 
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.errors import KmsError
+from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.actions.providers.change import change_providers
 from kmsplugin.tool.actions.providers.situation import Request
 from kmsplugin.tool.checks.survey import ClusterFlags
@@ -28,6 +29,7 @@ from kmsplugin.tool.output import tell
     "Can be repeated.",
 )
 @rollout_options
+@with_config
 def enable(
     source: ConfigSource,
     where: ClusterFlags,

@@ -30,11 +30,13 @@ def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> in
     pins = rejected_pins(config)
     backends = [open_backend(with_token(backend, token_file), pins) for backend in config.backend]
     reports: list[BackendReport] = []
+    retired: dict[str, list[int]] = {}
     for name, backend in zip(unique_names([backend.name for backend in backends]), backends, strict=True):
         try:
             with contextlib.closing(backend):
                 listing = backend.list_keys()
             keys = tuple(KeyReport.of(kek, listing.active) for kek in listing.keys)
+            retired |= {name: list(listing.retired)} if listing.retired else {}
             only_decrypts = keys and isinstance(listing.writer, NoWritingKey)
             cause = "" if listing.active or only_decrypts else str(listing.writer)
         except KmsError as error:
@@ -42,11 +44,13 @@ def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> in
         reports.append(BackendReport(name, not reports, "failed" if cause else "ok", cause, keys=keys))
     problems = [f"{report.name}: {report.cause}" for report in reports if report.cause]
     if as_json:
-        print_json({"backends": reports}, ok=not problems)
+        print_json({"backends": reports, "retired_versions": retired}, ok=not problems)
     elif rows := [
         (key.id, key.version, format_time(key.created), _role(each, key)) for each in reports for key in each.keys
     ]:
-        print_table(("KEY ID", "VERSION", "CREATED", "ROLE"), rows)
+        # Vault does not say when a retired version was made, so its whole id is not known.
+        old = [(f"{name}:v{version}", version, "unknown", "retired") for name in retired for version in retired[name]]
+        print_table(("KEY ID", "VERSION", "CREATED", "ROLE"), [*old, *rows])
     for problem in problems:
         tell(f"kmsplugin: {problem}")
     return 1 if problems else 0

@@ -2,7 +2,6 @@
 
 import click
 
-from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.actions.rollout import Outcome
 from kmsplugin.tool.commands.cluster_options import with_cluster
 from kmsplugin.tool.commands.options import DURATION, json_option, stack
@@ -21,7 +20,6 @@ rollout_options = stack(
     ),
     json_option,
     with_cluster(),
-    with_config,
 )
 
 

@@ -26,6 +26,9 @@ class KeyAdmin(Backend, Protocol):
     def rotate(self, *, stage: bool) -> Kek:
         """Adds a version. A staged one only decrypts."""
 
+    def prove_rotation(self, age: float) -> None:
+        """Raises unless `rotate` has the rights that it needs, or the backend itself rotates within `age` seconds."""
+
     def activate(self, version: int | None) -> Kek:
         """Starts encrypting with a version: the newest staged one, unless one is named."""
 

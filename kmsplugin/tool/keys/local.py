@@ -61,6 +61,11 @@ class LocalAdmin(LocalBackend):
             self._replace(path, Keyring((*ring.entries, entry), ring.active if stage else entry.version))
         return entry.kek
 
+    def prove_rotation(self, age: float) -> None:
+        with self._locked() as path:
+            opened = self._read()
+            atomic.try_replacing(path, len(self._encode(opened.ring, opened)))
+
     def activate(self, version: int | None) -> Kek:
         with self._locked() as path:
             ring = self._read().ring
@@ -95,7 +100,7 @@ class LocalAdmin(LocalBackend):
             self._replace(path, Keyring(_without(current.ring.entries, kek), current.ring.active))
         return (
             f"Moved {kek.id} to {archive}. Back both files up, and retire it on the other nodes too. "
-            "To decrypt with it again, add the archive as a local backend."
+            "If a restored backup needs it, `kmsplugin migrate --keyring` takes the archive."
         )
 
     def seal(self, confirm: Callable[[], None]) -> list[Path]:
@@ -239,8 +244,8 @@ def merge(ours: Keyring | None, archived: tuple[Entry, ...], offered: Keyring, *
         if known.get(entry.version, entry.kek.id) != entry.kek.id:
             raise KmsError(
                 f"version {entry.version} is {known[entry.version]} here, and {entry.kek.id} in the import; nothing "
-                "was changed. Each node made a key of its own. Keep both: save the other keyring as a second local "
-                "backend, and see docs/migration.md"
+                "was changed. Each node made a key of its own. To end up with one, see "
+                "docs/migration.md#two-keyrings"
             )
     lacking = [entry for entry in offered.entries if not ours or entry.kek.id not in ours.by_id]
     # A key that is older than the writer, and not here, has been retired even if the archive has left the node.

@@ -160,5 +160,6 @@ def rescue_advice(keyring: Path) -> str:
     return (
         "do not restart the daemon or the apiserver. Restore the keyring with `kmsplugin key import`, "
         "from a backup or from another node's `kmsplugin key export`. "
-        "If there is no copy, follow docs/recovery.md#a-deleted-keyring before outage_grace ends"
+        "If there is no copy, `kmsplugin migrate` can move the data as docs/migration.md#a-deleted-keyring shows, "
+        "until outage_grace ends"
     )

@@ -36,8 +36,10 @@ class Pkcs11Admin(Pkcs11Backend):
             raise KmsError(f"no such key: {self._config.key}; `kmsplugin key init` makes the first")
         if stage and self._config.active_version is None:
             raise KmsError(f"to stage a key, first set active_version = {found[-1].version} on every node")
-        like_the_last = next((key.key_type for key in reversed(found) if key.key_type), "aes")
-        return self._generate(found[-1].version + 1, self._config.key_type or like_the_last)
+        return self._generate(found[-1].version + 1, self._next_type())
+
+    def prove_rotation(self, age: float) -> None:
+        self._worker.call("prove_generation", self._next_type())
 
     def activate(self, version: int | None) -> NoReturn:
         raise KmsError("on a token, raise or remove active_version in the config, then reload the daemon")
@@ -66,6 +68,10 @@ class Pkcs11Admin(Pkcs11Backend):
                 f"{label} {_RISKS[attribute]}",
                 "`kmsplugin rotate-keys` moves to a protected key; then retire this one",
             )
+
+    def _next_type(self) -> str:
+        like_the_last = next((key.key_type for key in reversed(self._token_keys()) if key.key_type), "aes")
+        return self._config.key_type or like_the_last
 
     def _generate(self, version: int, key_type: str) -> Kek:
         self._worker.call("generate", version, key_type, fresh=True, timeout=_GENERATE_TIMEOUT)

@@ -44,6 +44,16 @@ class VaultAdmin(VaultBackend):
         self._require("/rotate", Transit(Adapter(self._login.send, repeatable=False)).rotate_key(**self._which))
         return self._newer_than(before.version)
 
+    def prove_rotation(self, age: float) -> None:
+        if (key := self._read_key()) and 0 < key.auto_rotate_period < age:
+            return
+        path = f"{self._path('keys')}/rotate"
+        fix = "set operator_auth or pass --token-file, with the rights in deploy/vault-operator-policy.hcl"
+        if (rights := self._rights_to([path])) is None:
+            raise KmsError(f"the token may not list its own rights, so it is not known that it may update {path}", fix)
+        if not rights[0] & {"update", "root"}:
+            raise KmsError(f"the token may not update {path}", fix)
+
     def activate(self, version: int | None) -> NoReturn:
         raise KmsError(f"{_NO_STAGING}, and the newest version encrypts")
 
@@ -58,14 +68,12 @@ class VaultAdmin(VaultBackend):
         if data is None or kek.id not in {listed.id for listed in self._keks(data)}:
             raise KmsError(f"Vault no longer has {kek.id}")
         floor, before = kek.version + 1, data.min_decryption_version
-        path, configure = f"{self._path('keys')}/config", self._transit.update_key_configuration
+        configure = self._transit.update_key_configuration
         if 0 < data.min_encryption_version < floor:
             # Vault refuses it lower than the other, and hvac refuses to set both to one value in one call.
             self._require("/config", configure(min_encryption_version=floor, **self._which))
         self._require("/config", configure(min_decryption_version=floor, **self._which))
-        return (
-            f"Raised min_decryption_version to {floor}. To undo it: vault write {path} min_decryption_version={before}"
-        )
+        return f"Raised min_decryption_version to {floor}. To undo it: {self.how_to_bring_back(before)}"
 
     def audit(self, *, hierarchy: bool) -> Iterator[Finding]:
         for address in self._connection.addresses:

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -12,6 +13,7 @@ from kmsplugin.tool.kube.client import ApiError, Kube, Unreachable, Untrusted, s
 from kmsplugin.tool.kube.leases import Lease, digest
 from kmsplugin.tool.node.processes import same_start
 
+T = TypeVar("T")
 _STARTED = "process_start_time_seconds"
 _FILE = "apiserver_encryption_config_controller_last_config_info"
 _RELOADED = "apiserver_encryption_config_controller_automatic_reload_last_timestamp_seconds"
@@ -49,6 +51,7 @@ class Observation:
     stores: frozenset[str]  # The resources of which it has recently counted any objects. Empty if it does not say.
     # Whether --disabled-metrics is in use. If so, the absence of a metric shows nothing.
     metrics_disabled: bool = False
+    failed_reads: bool = False  # Whether it has ever failed to decrypt a stored value.
 
     def same_apiserver(self, other: "Observation") -> bool:
         if self.identity or other.identity:
@@ -77,7 +80,7 @@ class ApiserverFinder:
 
         def visit(address: str) -> None:
             try:
-                observation = self._look_at(address)
+                observation = self._ask(address, _look_through)
             except (Unreachable, ApiError) as error:
                 # An apiserver that is starting forbids everything. If another answered, our rights are enough.
                 if isinstance(error, ApiError) and error.status == 403 and not observations:
@@ -112,14 +115,25 @@ class ApiserverFinder:
         ports = [port["port"] for port in listing.get("ports") or ()]
         return [f"https://{f'[{host}]' if ':' in host else host}:{port}" for host in hosts for port in ports]
 
-    def _look_at(self, address: str) -> Observation:
+    def read_problem(self, address: str, plural: str) -> str:
+        """Why an apiserver cannot list a core resource, if it cannot. Its cache answers, and no object is sent."""
+        path = f"/api/v1/{plural}?resourceVersion=0&fieldSelector=metadata.name%3D-"
         try:
-            return _look_through(self._kube.at(address))
+            self._ask(address, lambda kube: kube.request("GET", path))
+        except ApiError as error:
+            return "" if error.status == 403 else str(error)
+        except Unreachable as error:
+            return str(error)
+        return ""
+
+    def _ask(self, address: str, ask: Callable[[Kube], T]) -> T:
+        try:
+            return ask(self._kube.at(address))
         except Untrusted:
             if address == self._kube.server:
                 raise
             # Its certificate may not name this address. Every apiserver's names the cluster's own Service.
-            return _look_through(self._kube.at(address, _SERVICE_NAME))
+            return ask(self._kube.at(address, _SERVICE_NAME))
 
 
 def _look_through(kube: Kube) -> Observation:
@@ -160,6 +174,7 @@ def _look_through(kube: Kube) -> Observation:
             if now - each.value < _STATUS_AGE
         },
         key_writes=key_writes,
+        failed_reads=any(each.labels.get("status", "OK") != "OK" for each in samples[_TRANSFORMS]),
         kms_problem=problem or "",
         ready=problem is None,
         # A count of -1 is one that failed.

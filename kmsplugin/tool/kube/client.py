@@ -24,9 +24,7 @@ from kmsplugin.tool.kube.credentials import Credential, Credentials, authority_o
 from kmsplugin.tool.kube.kubeconfig import KubeAccess
 from kmsplugin.tool.kube.proxies import proxy_for
 
-_TIMEOUT = urllib3.Timeout(connect=5, read=70)
 _PAUSES = (0.2, 1.0, 3.0)
-_TOO_MANY_TRIES = 30
 _CUT_CONNECTION = ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError
 
 
@@ -88,7 +86,9 @@ class Kube:
         self._credentials = Credentials(target)
         self._tls_name = self._cluster.tls_server_name
         self._pace = _Pace(access.qps)
-        self._pauses: tuple[float, ...] = _PAUSES
+        self._pauses = _PAUSES if access.patient else ()
+        self._timeout = urllib3.Timeout(connect=5, read=70 if access.patient else 15)
+        self._most_throttled = 30 if access.patient else 3
         # Each with the client certificate that it was made for. Making the first one checks the TLS files.
         pair = self._credentials.current().pair
         self._idle = deque([(pair, self._new_connection(pair))])
@@ -149,7 +149,7 @@ class Kube:
                 continue
             if response.status < 300:
                 return response
-            if response.status == 429 and (throttled := throttled + 1) < _TOO_MANY_TRIES:
+            if response.status == 429 and (throttled := throttled + 1) < self._most_throttled:
                 after = response.headers.get("Retry-After", "")
                 self._pace.hold(min(60, int(after)) if after.isdecimal() else 1)
             elif response.status in (409, 502, 503, 504) and (pause := next(pauses, None)) is not None:
@@ -193,7 +193,7 @@ class Kube:
                 headers=self._headers(credential, headers),
                 redirect=False,
                 retries=False,
-                timeout=_TIMEOUT,
+                timeout=self._timeout,
             )
         finally:
             self._idle.append((credential.pair, connection))

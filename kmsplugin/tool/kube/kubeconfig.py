@@ -19,6 +19,7 @@ class KubeAccess:
     context: str | None = None
     qps: float = 0
     parallel: int = 16
+    patient: bool = True  # Whether to wait for an apiserver that is restarting or overloaded.
 
     @property
     def in_environment(self) -> bool:

@@ -33,6 +33,7 @@ class StoredKeys(Struct, frozen=True):
     writes: str
     holds: frozenset[str]
     upcoming: frozenset[str]
+    migrating: bool = False
 
 
 class NodeRecord(Struct, frozen=True):

@@ -119,8 +119,8 @@ class PendingManifest:
         return None
 
     def begin(self, data: bytes) -> None:
-        atomic.write_private(self.copy, self.manifest.read_bytes())
-        atomic.write_private(self._marker, data)
+        atomic.write_file(self.copy, self.manifest.read_bytes())
+        atomic.write_file(self._marker, data)
         atomic.replace_file(self.manifest, data, like=self.manifest)
 
     def accept(self) -> None:

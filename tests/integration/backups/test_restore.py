@@ -13,7 +13,7 @@ from kmsplugin.tool.encryption.document import IDENTITY
 from tests.harness.kube import CONFIGMAPS, SECRETS, TOKENS, content
 from tests.harness.kubeadm import KubeadmNode, own_network
 from tests.harness.plugin import COMMAND, cli
-from tests.harness.processes import ROOT, run, tool, wait_until
+from tests.harness.processes import ROOT, Process, run, tool, wait_until
 from tests.harness.providers import AESCBC, document
 from tests.integration.cluster.test_apiserver import config_for
 from tests.integration.cluster.test_node import FLAG, MOUNTS
@@ -175,9 +175,7 @@ def test_a_whole_cluster_comes_back_on_a_new_machine_with_a_key_that_has_retired
         "create", "clusterrolebinding", "admins", "--clusterrole=cluster-admin", "--group=kubeadm:cluster-admins"
     )
     old.kubectl("create", "secret", "generic", "one", "--from-literal=value=kept")
-    pki = {"CACERT": "etcd/ca.crt", "CERT": "apiserver-etcd-client.crt", "KEY": "apiserver-etcd-client.key"}
-    env = {f"ETCDCTL_{name}": str(old.etc / "pki" / path) for name, path in pki.items()} | {"ETCDCTL_API": "3"}
-    run(tool("etcdctl"), "snapshot", "save", old.plugin.folder / "backup.db", env=env)
+    run(tool("etcdctl"), "snapshot", "save", old.plugin.folder / "backup.db", env=old.etcdctl_env)
     old.run("rotate-keys")
     old.run("key", "retire", "1")
     old.kill()
@@ -185,17 +183,17 @@ def test_a_whole_cluster_comes_back_on_a_new_machine_with_a_key_that_has_retired
     new = machines()
     shutil.copy(old.etc / "enc/encryption.yaml", new.etc / "enc")
     keys, restore, finish = blocks("Restore a cluster on new machines")
-    stand_ins = 'systemctl() { [ "$1" != reload ] || kill -HUP "$DAEMON"; }\n'
     options = {"within": new.inside, "env": {"KUBECONFIG": "", "HOME": str(new.folder), "ETCDCTL_API": "3"}}
-    shell(stand_ins + keys.replace("-o kmsplugin -g kmsplugin", "") + restore, old.plugin.folder, **options)
-    new.plugin.config = Path("/etc/kmsplugin/config.toml")
-    new.plugin.start(command=(*new.inside, COMMAND))
-    for pod in ("etcd", "kube-apiserver"):
-        new.start_pod(pod)
-    advice = wait_until(lambda: "cp-1 is down" in (said := new.run("check", code=None).stdout) and said)
+    shell("systemctl() { :; }\n" + keys + restore, old.plugin.folder, **options)
+    # It runs on the defaults, with no config file.
+    new.plugin.process = Process([*new.inside, COMMAND, "serve"], new.folder / "daemon.log")
+    new.start_pod("etcd")
+    new.start_pod("kube-apiserver", wait=False)
+    wait_until(new.alive)
+    advice = shell(f"{finish.strip()} || [ $? = 3 ]", old.plugin.folder, **options)
+    assert "cp-1 is down" in advice
     new.follow(advice, "kubectl delete node")
-    done = shell(f"DAEMON={new.plugin.process.pid}\n{stand_ins}{finish}", new.folder, **options)
-    assert (
-        done.endswith("OK: all is proven.\n") and len(json.loads(new.run("status", "--json").stdout)["backends"]) == 1
-    )
+    assert shell(f"{finish}kmsplugin check", old.plugin.folder, **options).endswith("OK: all is proven.\n")
+    assert len(json.loads(shell("kmsplugin status --json", new.folder, **options))["backends"]) == 1
+    assert not list((new.folder / "etc/kmsplugin").iterdir())
     assert new.kubectl("get", "secret", "one", "-o", "go-template={{.data.value | base64decode}}") == "kept"

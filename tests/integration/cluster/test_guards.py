@@ -143,7 +143,7 @@ def test_a_file_that_leaves_out_a_resource_is_refused_and_found_if_it_is_used_an
     assert "in configmaps (such as default/one" in refusal and "reencrypt --resource configmaps" in refusal
     node.api.start(from_scratch[1].read_text(), ready=False)
     assert not node.api.request("GET", f"{CONFIGMAPS}/one").ok
-    assert "has no aescbc:v1:key1 for configmaps; keep that provider, or put it back" in node.check(code=1)
+    assert "has no aescbc:v1:key1 for configmaps; run " in node.check(code=1)
     assert "configmaps default/one: cannot be decrypted" in node.run("verify", "--all", code=1).stdout
 
 
@@ -237,7 +237,7 @@ def test_a_staged_key_that_one_node_lacks_shows_before_and_after_it_writes(new_c
     assert not two.reads("new")
     status = two.plugin.json("status")
     assert status["missing_key_ids"] == [staged] and staged in status["warnings"][0]
-    assert "import the newest keyring" in two.plugin.run("doctor", code=1).stdout
+    assert "older than the cluster's, so run `kmsplugin key import" in two.plugin.run("doctor", code=1).stdout
     assert f"no configured backend has key id '{staged}'" in two.check(code=1)
 
     shutil.copy(one.plugin.keyring, two.plugin.keyring)
@@ -251,7 +251,7 @@ def test_a_rotation_where_kmsplugin_only_reads_is_not_done(new_cluster, etcd):
     node.api.add_secret("plain")
     before = node.plugin.keyring.read_bytes()
     refusal = node.run("rotate-keys", code=1).stderr
-    assert "nothing was changed" in refusal and "stores secrets in plaintext; unless a rollout" in refusal
+    assert "nothing was changed" in refusal and "stores secrets in plaintext; run `kmsplugin enable`" in refusal
     assert node.plugin.keyring.read_bytes() == before
     assert "NOT under kmsplugin's key" in node.run("reencrypt").stdout
 

@@ -84,7 +84,9 @@ def test_on_kubeadm_nodes_no_command_needs_a_flag(new_node):
 
 def test_doctor_checks_the_manifests_flag_and_mounts(new_node):
     node = new_node()
-    assert "has no --encryption-provider-config" in node.run("doctor").stdout
+    # No pod runs here, which is the first thing that it says.
+    assert node.run("doctor", code=1).stdout.startswith("failure   etcd: cannot read etcd")
+    assert "has no --encryption-provider-config" in node.run("doctor", code=1).stdout
     node.run("doctor", "--encryption-config", FILE, code=1)
     for volumes, problem in (
         (MOUNTS[1:], f"does not mount {FILE}"),
@@ -94,7 +96,7 @@ def test_doctor_checks_the_manifests_flag_and_mounts(new_node):
         node.render(FLAG, volumes)
         assert problem in node.run("doctor", code=1).stdout
     node.render(FLAG, MOUNTS)
-    assert "has the flag, and sees its files" in node.run("doctor").stdout
+    assert "has the flag, and sees its files" in node.run("doctor", code=1).stdout
     assert (
         "not kube-apiserver's manifest"
         in node.run("doctor", "--apiserver-manifest", node.etc / "manifests/etcd.yaml", code=1).stdout

@@ -1,4 +1,4 @@
-"""`rotate-keys --if-older-than`, as the timer runs it on every node."""
+"""`rotate-keys --if-older-than` and `check --metrics-file`, as the timers run them on every node."""
 
 import base64
 import json
@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from kmsplugin.tool.kube import lock
 from kmsplugin.tool.kube.client import Kube
 from kmsplugin.tool.kube.kubeconfig import KubeAccess
 from kmsplugin.tool.kube.lock import ClusterLock, LockHeld
-from tests.harness.processes import ROOT, unshare, wait_until
+from tests.harness.processes import ROOT, run, tool, unshare, wait_until
 from tests.integration.cluster.test_apiserver import config_for
 
 
@@ -82,3 +83,50 @@ def test_one_of_many_gets_the_turn_and_a_failed_ones_claim_lapses(daemon, new_ap
         raise ZeroDivisionError
     assert not enter(1)
     wait_until(lambda: not ClusterLock(kube, "b").other_holders(), pause=0.5)
+
+
+def test_a_run_that_is_not_due_proves_that_it_could_rotate(plugin, new_cluster, transit, vault, softhsm):
+    (node,) = new_cluster(1, config_for, backend=transit.backend())
+    timer, dry_run = ("rotate-keys", "--if-older-than", "90d"), ("rotate-keys", "--dry-run")
+    for command in (timer, (*timer, "--dry-run"), dry_run):
+        assert f"may not update {transit.path}/rotate" in node.run(*command, code=1).stderr
+        node.run(*command, *transit.operator())
+    assert vault.read(transit.path)["latest_version"] == 1
+    vault.write(f"{transit.path}/config", auto_rotate_period="720h")
+    node.run(*timer)
+
+    node.plugin.configure(node.plugin.local).run("key", "init")
+    node.plugin.reload(node.plugin.local, transit.backend())
+    node.run(*dry_run)
+    folder = node.plugin.folder
+    read_only = [*unshare("--mount"), "sh", "-c", f'mount --bind -o ro {folder} {folder} && exec "$@"', "sh"]
+    assert "Read-only file system" in node.run(*dry_run, within=read_only, code=1).stderr
+
+    softhsm.make_aes("kek")
+    node.plugin.reload(softhsm.backend(), node.plugin.local, transit.backend())
+    node.run(*dry_run)
+
+
+def test_check_leaves_its_verdict_for_node_exporter_even_when_it_cannot_run(new_cluster, etcd, folder):
+    (node,) = new_cluster(1, config_for)
+    node.api.add_secret("one")
+    file = folder / "kmsplugin.prom"
+
+    def written(code):
+        node.run("check", "--metrics-file", file, code=code)
+        run(tool("promtool"), "check", "metrics", input=file.read_text())
+        assert file.stat().st_mode & 0o777 == 0o644
+        samples = (each for family in text_string_to_metric_families(file.read_text()) for each in family.samples)
+        return {each.labels.get("state", each.name.removeprefix("kmsplugin_check_")): each.value for each in samples}
+
+    found = written(0)
+    assert (found["ok"], found["active"], found["plaintext"]) == (1, 1, 0) and abs(
+        found["timestamp_seconds"] - time.time()
+    ) < 60
+    etcd.plant_secrets(["plain"])
+    node.plugin.run("key", "rotate")
+    etcd.store("/registry/secrets/default/lost", node.plugin.encrypt(), key_id="local:v9:0000000000000000")
+    found = written(1)
+    assert [found[name] for name in ("ok", "plaintext", "old", "unopenable")] == [0, 1, 2, 1]
+    etcd.process.kill()
+    assert written(1).keys() == {"ok", "timestamp_seconds"}

@@ -35,3 +35,21 @@ tests:
           - {labels: '{alertname="KmspluginWarns",instance="lost"}', value: 1}
           - {labels: '{alertname="KmspluginTokenExpiring",instance="old"}', value: 1}
           - {labels: '{alertname="KmspluginKeyMissing",instance="lost"}', value: 1}
+  - interval: 2m
+    input_series:
+      - {series: 'kmsplugin_check_ok{instance="well"}', values: 1x150}
+      - {series: 'kmsplugin_check_ok{instance="failing"}', values: 0x150}
+      - {series: 'kmsplugin_check_timestamp_seconds{instance="well"}', values: 0+120x150}
+      - {series: 'kmsplugin_check_timestamp_seconds{instance="stopped"}', values: 0x150}
+      - {series: 'kmsplugin_check_objects{instance="well",state="old"}', values: 5x150}
+      - {series: 'kmsplugin_check_objects{instance="well",state="plaintext"}', values: 0x150}
+      - {series: 'kmsplugin_check_objects{instance="failing",state="plaintext"}', values: 1x150}
+      - {series: 'kmsplugin_check_objects{instance="failing",state="unopenable"}', values: 1x150}
+    promql_expr_test:
+      - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
+        eval_time: 4h
+        exp_samples:
+          - {labels: '{alertname="KmspluginCheckFailing",instance="failing"}', value: 1}
+          - {labels: '{alertname="KmspluginPlaintextStored",instance="failing"}', value: 1}
+          - {labels: '{alertname="KmspluginObjectsUnreadable",instance="failing"}', value: 1}
+          - {labels: '{alertname="KmspluginCheckStale",instance="stopped"}', value: 1}

@@ -9,6 +9,8 @@ import time
 import pytest
 import requests
 
+from kmsplugin.tool.checks.metrics import write_metrics
+from kmsplugin.tool.checks.rows import Row
 from tests.harness.plugin import refusal, save_secret
 from tests.harness.processes import ROOT, Process, free_port, run, tool, wait_until
 
@@ -54,8 +56,15 @@ def test_a_taken_port_is_logged_and_a_reload_tries_again(plugin):
     assert plugin.get("/livez").ok and not plugin.json("status")["warnings"]
 
 
-def test_the_docs_and_the_alerts_name_the_metrics_that_there_are(measured):
-    served = set(re.findall(r"# TYPE (\w+)", measured.get("/metrics").text))
+@pytest.fixture
+def check_metrics(folder):
+    (folder / "textfiles").mkdir()
+    write_metrics(file := folder / "textfiles/kmsplugin.prom", [Row("secrets")], ok=True)
+    return file
+
+
+def test_the_docs_and_the_alerts_name_the_metrics_that_there_are(measured, check_metrics):
+    served = set(re.findall(r"# TYPE (\w+)", measured.get("/metrics").text + check_metrics.read_text()))
     own = {name for name in served if not name.startswith("kmsplugin_process_")}
     assert set(re.findall(r"^\| `(kmsplugin_\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.M)) == own
     assert set(re.findall(r"kmsplugin_\w+", (ROOT / "deploy/alerts.yaml").read_text())) <= served
@@ -65,9 +74,16 @@ def test_the_alerts_fire_when_they_should():
     assert "SUCCESS" in run(tool("promtool"), "test", "rules", ROOT / "tests/integration/daemon/alerts.test.yaml")
 
 
-def test_every_panel_of_the_dashboard_shows_a_number_from_a_real_prometheus(measured, relay, folder):
-    job = {"job_name": "kmsplugin", "static_configs": [{"targets": [measured.settings["metrics_address"]]}]}
-    (folder / "prometheus.json").write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": [job]}))
+def test_every_panel_of_the_dashboard_shows_a_number_from_a_real_prometheus(measured, relay, folder, check_metrics):
+    targets = {"kmsplugin": measured.settings["metrics_address"], "node": f"127.0.0.1:{free_port()}"}
+    jobs = [{"job_name": name, "static_configs": [{"targets": [target]}]} for name, target in targets.items()]
+    textfiles = (
+        "--collector.disable-defaults",
+        "--collector.textfile",
+        f"--collector.textfile.directory={check_metrics.parent}",
+    )
+    exporter = [tool("prometheus-node-exporter"), *textfiles, f"--web.listen-address={targets['node']}"]
+    (folder / "prometheus.json").write_text(json.dumps({"global": {"scrape_interval": "1s"}, "scrape_configs": jobs}))
     address = f"127.0.0.1:{free_port()}"
     flags = ("--config.file=prometheus.json", "--storage.tsdb.path=data", f"--web.listen-address={address}")
     panels = json.loads((ROOT / "deploy/grafana-dashboard.json").read_text())["panels"]
@@ -89,9 +105,11 @@ def test_every_panel_of_the_dashboard_shows_a_number_from_a_real_prometheus(meas
         return [panel["title"] for panel in panels if panel["title"] not in shown]
 
     server = Process([tool("prometheus"), *flags], folder / "prometheus.log", cwd=folder)
+    exporter = Process(exporter, folder / "exporter.log")
     try:
         server.wait_until(lambda: "ready to receive web requests" in server.log.read_text(), "it was ready")
         wait_until(lambda: not empty_panels(), empty_panels, pause=1)
     finally:
         server.kill()
+        exporter.kill()
     assert [shown[title] for title in ("Daemons down", "Daemons not ok", "Key ids that write")] == [0, 1, 1]

@@ -17,11 +17,12 @@ def test_systemd_knows_every_line_of_the_unit_and_its_drop_in(folder):
     assert run(tool("systemd-analyze"), "verify", "--recursive-errors=no", folder / UNIT.name) == ""
 
 
-def test_systemd_knows_every_line_of_the_timer_and_its_command_parses(folder):
-    for unit in (ROOT / "systemd").glob("kmsplugin-rotate.*"):
+def test_systemd_knows_every_line_of_the_timers_and_their_commands_parse(folder):
+    for unit in (ROOT / "systemd").glob("kmsplugin-*"):
         (folder / unit.name).write_text(unit.read_text().replace("/opt/kmsplugin/bin/kmsplugin", COMMAND))
     assert run(tool("systemd-analyze"), "verify", "--recursive-errors=no", *folder.iterdir()) == ""
-    check_flags((folder / "kmsplugin-rotate.service").read_text().partition("ExecStart=")[2].splitlines()[0])
+    for unit in folder.glob("*.service"):
+        check_flags(unit.read_text().partition("ExecStart=")[2].splitlines()[0])
 
 
 def test_systemd_rates_the_unit_1_5_or_better():

@@ -41,17 +41,33 @@ class Cluster:
         if file:
             (node.etc / "enc/encryption.yaml").write_text(file)
             node.render({"encryption-provider-config": FILE}, ["/etc/kubernetes/enc"])
+        self._start_pods(node)
+        if key:
+            self.start_daemon(node, key)
+        return node
+
+    def add_encrypted(self, *backends, **settings):
+        """A node that has used kmsplugin from its first start. With no backend, it has the first node's keyring."""
+        node = self.prepare()
+        node.plugin.configure(*backends, **settings)
+        if backends:
+            node.plugin.start(command=(*node.inside, COMMAND))
+        else:
+            self.start_daemon(node)
+        (node.etc / "enc/encryption.yaml").write_text(node.run("encryption-config").stdout)
+        node.render({"encryption-provider-config": FILE}, ["/etc/kubernetes/enc", "/run/kmsplugin"])
+        self._start_pods(node)
+        return node
+
+    def _start_pods(self, node):
         if node.first is node:
             node.start_pod("etcd")
         node.start_pod("kube-apiserver")
         node.watch_manifest()
         if node.first is node:
             node.upload_config()
-        if key:
-            self.start_daemon(node, key)
         wait_until(lambda: node.address in node.kubectl("get", "endpointslice", "kubernetes", "-o", "json"))
         wait_until(lambda: node.name in node.kubectl("get", "lease", "-n", "kube-system", "--show-labels"))
-        return node
 
     def start_daemon(self, node, key="shared"):
         if key == "shared" and node.first is not node:

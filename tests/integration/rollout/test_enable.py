@@ -18,8 +18,8 @@ def needs(node, *arguments):
     return outcome["stage"], "\n".join(f"{each['evidence']}; {each['cure']}" for each in outcome["findings"])
 
 
-def at_once(nodes, *arguments):
-    processes = [node.spawn(*arguments, "--wait", "10m") for node in nodes]
+def at_once(nodes, *arguments, wait="10m"):
+    processes = [node.spawn(*arguments, "--wait", wait) for node in nodes]
     for process in processes:
         assert process.popen.wait(1500) == 0, process.log.read_text()
     return [process.log.read_text() for process in processes]

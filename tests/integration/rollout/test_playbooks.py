@@ -21,14 +21,20 @@ class Ansible:
         self.folder, self.output = folder, ""
         folder.mkdir()
         for node in nodes:
-            start = ["env", f"KMSPLUGIN_CONFIG={node.plugin.config}", "KUBECONFIG=", *node.inside, sys.executable]
-            (folder / node.name).write_text(f'#!/bin/sh\necho "$@" >>{folder}/files\nexec {shlex.join(start)} "$@"\n')
+            start = shlex.join(["env", "KUBECONFIG=", *node.inside, sys.executable])
+            config = f'export KMSPLUGIN_CONFIG="${{KMSPLUGIN_CONFIG:-{node.plugin.config}}}"'
+            (folder / node.name).write_text(f'#!/bin/sh\necho "$@" >>{folder}/files\n{config}\nexec {start} "$@"\n')
             (folder / node.name).chmod(0o700)
         hosts = (f"{n.name} ansible_connection=local ansible_python_interpreter={folder / n.name}\n" for n in nodes)
         (folder / "hosts").write_text("[control_plane]\n" + "".join(hosts))
 
     def play(self, name, *arguments, ok=True, **variables):
-        own = {"HOME": self.folder, "PATH": f"{Path(COMMAND).parent}:{os.environ['PATH']}", "LC_ALL": "C.UTF-8"}
+        own = {
+            "HOME": self.folder,
+            "PATH": f"{Path(COMMAND).parent}:{os.environ['PATH']}",
+            "LC_ALL": "C.UTF-8",
+            "KMSPLUGIN_CONFIG": "",
+        }
         own |= {"ANSIBLE_LOG_PATH": self.folder / "log", "ANSIBLE_INTERNAL_POLL_INTERVAL": "0.1"}
         program = Path(sys.executable).with_name("ansible-playbook")
         command = [program, "-vvvv", "-i", self.folder / "hosts", ROOT / "deploy/ansible" / name, *arguments]

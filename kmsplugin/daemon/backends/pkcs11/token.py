@@ -10,7 +10,7 @@ import pkcs11
 from cryptography.hazmat.primitives.asymmetric import rsa
 from pkcs11 import exceptions
 from pkcs11.constants import DEFAULT, Attribute, MechanismFlag, ObjectClass, TokenFlag
-from pkcs11.mechanisms import KeyType
+from pkcs11.mechanisms import KeyType, Mechanism
 
 from kmsplugin.daemon.backends.pkcs11 import direct, mechanisms
 from kmsplugin.daemon.backends.pkcs11.search import KeyFinder, attribute_of, find_token
@@ -120,6 +120,14 @@ class Token:
             raise Unavailable(
                 f"the token cannot make a key of type {key_type} ({cause_of(error)}); set key_type"
             ) from None
+
+    def prove_generation(self, key_type: str) -> None:
+        """Goes by what the token says. A key made as a trial could stay on it, or take minutes."""
+        mechanism = Mechanism.AES_KEY_GEN if key_type == "aes" else Mechanism.RSA_PKCS_KEY_PAIR_GEN
+        if not self._writable:
+            raise Unavailable("the token is write-protected, so it cannot make a key")
+        if mechanism not in self._token.slot.get_mechanisms():
+            raise Unavailable(f"the token cannot make a key of type {key_type}; set key_type")
 
     def risks(self) -> list[tuple[str, str]]:
         """Each label with each of its attributes that is set the unsafe way."""

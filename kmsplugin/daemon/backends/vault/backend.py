@@ -1,6 +1,7 @@
 """Wraps with a transit key."""
 
 import base64
+import shlex
 import time
 from collections.abc import Collection, Sequence
 from datetime import UTC, datetime
@@ -47,6 +48,8 @@ class TransitKey(Struct):
     soft_deleted: bool = False  # OpenBao's.
     min_decryption_version: int = 1
     min_encryption_version: int = 0
+    min_available_version: int = 0
+    auto_rotate_period: int = 0  # Seconds.
     exportable: bool = False
     allow_plaintext_backup: bool = False
     deletion_allowed: bool = False
@@ -89,6 +92,7 @@ class VaultBackend:
         self._transit = Transit(Adapter(self._login.send))
         self._which = {"name": self._key, "mount_point": self._mount}
         self._checks_aad = False
+        self._retired = range(0)
         self._listed: frozenset[str] = frozenset()
         # Whether the token may make a key, and when and of which token that was learnt. None until a wrap needs it.
         self._rights: tuple[bool, float, int] | None = None
@@ -107,9 +111,12 @@ class VaultBackend:
             unlisted = Unavailable(f"Vault does not list the latest version of {self._path('keys')}")
             writer = next((kek for kek in keks if kek.version == key.latest_version), unlisted)
         self._listed = frozenset(kek.id for kek in keks if isinstance(writer, Kek))
+        self._retired = range(max(1, key.min_available_version), key.min_decryption_version) if key else range(0)
         if self._rights is not None:
             self._may_make_keys()  # Kept fresh here, so that no Encrypt pays for it.
-        return Listing(keks, writer, self._login.expires, self._login.due_in, may_lag=_STANDBY_LAG)
+        return Listing(
+            keks, writer, self._login.expires, self._login.due_in, may_lag=_STANDBY_LAG, retired=self._retired
+        )
 
     def wrap(self, kek: Kek, plaintext: bytes, aad: bytes) -> bytes:
         # Encrypting to a missing key makes one if the token may. So look first, unless Vault says that it may not.
@@ -156,10 +163,18 @@ class VaultBackend:
         return _versioned(self._data(reply, "hmac", _Digest).hmac, kek)
 
     def claim(self, wrapped: WrappedDek, keys: Collection[Kek]) -> Kek | None:
-        version = wrapped.plain_transit_version()
+        version, parsed = wrapped.plain_transit_version(), keyid.parse(wrapped.key_id)
+        if (named := parsed.version if parsed and parsed.backend == self.name else version or 0) in self._retired:
+            raise UnknownKey(f"version {named} is retired, and `{self.how_to_bring_back(named)}` brings it back")
         if version is not None and not self._config.read_plain_transit:
             raise UnknownKey("it looks like vault-kubernetes-kms wrote it; set read_plain_transit = true")
         return next((kek for kek in keys if kek.version == version), None)
+
+    def how_to_bring_back(self, version: int) -> str:
+        namespace = [f"-namespace={self._config.namespace}"] if self._config.namespace else []
+        return shlex.join(
+            ["vault", "write", *namespace, f"{self._path('keys')}/config", f"min_decryption_version={version}"]
+        )
 
     def open_foreign(self, kek: Kek, wrapped: WrappedDek) -> bytes:
         return self._decrypt(wrapped.ciphertext.decode("ascii"))

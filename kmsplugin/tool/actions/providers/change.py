@@ -165,7 +165,7 @@ class ProviderChange:
             facts = self._survey.scan(Facts(old.here), old, Selection((EVERYTHING,)), old.opener())
         except KmsError as error:
             return f"{stays}: etcd did not show whether going back is safe: {error}"
-        for finding in objects.stranded(facts):
+        for _, finding in objects.stranded(facts):
             return f"{stays}. Going back is not safe: {finding.message}"
         pending.undo()
         return f"Put {pending.manifest} back as it was. The kubelet's and the apiserver's logs give the cause"
@@ -237,5 +237,4 @@ def change_providers(
         served = served_resources(survey.kube)
         request = replace(request, resources=[full_name(name, served) for name in request.resources])
     change = ProviderChange(request, survey, key_source, wait)
-    rollout = Rollout(change, survey, wait)
-    return rollout.preview() if dry_run else rollout.run(change.folder)
+    return Rollout(change, survey, wait).run(change.folder, dry_run=dry_run)

@@ -24,7 +24,7 @@ def write_file(look: Look, draft: StageFile) -> list[Path]:
     if look.request.enabling and (earlier := _earlier_file(look)):
         kept.append(_keep(earlier, kept_file(look.file)))
     if not file.exists():
-        atomic.write_private(file, draft.data)
+        atomic.write_file(file, draft.data)
         return kept
     if (look.current.file is None or not file.samefile(look.current.file.path)) and file.read_bytes() != draft.data:
         kept.append(_keep(file.read_bytes(), file.with_name(f"{file.name}.unused")))
@@ -76,7 +76,7 @@ def _keep(data: bytes, place: Path) -> Path:
     if place.exists() and place.read_bytes() != data:
         names = (place.with_name(f"{place.name}.{number}") for number in itertools.count(1))
         place.rename(next(name for name in names if not name.exists()))
-    atomic.write_private(place, data)
+    atomic.write_file(place, data)
     return place
 
 

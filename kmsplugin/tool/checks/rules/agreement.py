@@ -69,8 +69,7 @@ def only_decrypts_more(facts: Facts) -> bool:
 def lacking(facts: Facts, key_id: str) -> Iterator[Finding]:
     """The other nodes that could not decrypt, or are not known to, if this node encrypted with the key from now on."""
     for server in facts.apiservers:
-        providers = [Provider(name) for name in server.key_digests] or [Provider("")]
-        if not server.local and not any(_holds(facts, server, provider, key_id) for provider in providers):
+        if not server.local and not holds_key(facts, server, key_id):
             message = f"apiserver {server.name} " + (
                 f"lacked {key_id} at its last check" if server.keys else f"is not known to have {key_id}"
             )
@@ -79,6 +78,11 @@ def lacking(facts: Facts, key_id: str) -> Iterator[Finding]:
                 f"and then `kmsplugin check` on {server.name}"
             )
             yield Finding("failed" if server.keys else "unproven", "agree", message, fix)
+
+
+def holds_key(facts: Facts, server: Apiserver, key_id: str) -> bool:
+    providers = [Provider(name) for name in server.key_digests] or [Provider("")]
+    return any(_holds(facts, server, provider, key_id) for provider in providers)
 
 
 def resources_in(*all_rules: Rules | None) -> list[Resource]:

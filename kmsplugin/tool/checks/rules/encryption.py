@@ -21,7 +21,7 @@ from kmsplugin.tool.kube.discovery import meanings
 from kmsplugin.tool.kube.leases import digest
 from kmsplugin.tool.output import counted
 
-_SAME_FILE = "make kmsplugin the first provider on that node too; see docs/encryption.md"
+_SAME_FILE = "run `kmsplugin enable` on that node"
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def staleness(facts: Facts, group: ObjectGroup) -> str | None:
         return "plaintext"
     if not protection.ours:
         return f"under another provider, {quoted(protection.provider, 80)[1:-1]}"
-    if protection.key_id != here.keys.writes:
+    if here.keys.writes and protection.key_id != here.keys.writes:
         age = (
             "a newer key that is only staged on this node"
             if activate_staged(facts, protection.key_id)

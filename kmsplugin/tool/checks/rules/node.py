@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from kmsplugin.tool.checks.facts import DaemonKeys, ThisNode
 from kmsplugin.tool.encryption.edit import DEFAULT_NAME
 from kmsplugin.tool.etcd import values
-from kmsplugin.tool.etcd.resources import Resource
+from kmsplugin.tool.etcd.resources import SECRETS, Resource
 from kmsplugin.tool.etcd.values import KMS_V2, Provider
 from kmsplugin.tool.finding import Finding
 
-_SEE_DOCTOR = "`kmsplugin doctor` tests the backend, and says how to fix it"
+_SEE_DOCTOR = "run `kmsplugin doctor`, which tests the backend and says how to fix it"
 
 
 def problems(here: ThisNode) -> Iterator[Finding]:
@@ -53,17 +53,16 @@ def not_encrypting(here: ThisNode, resource: Resource) -> Finding | None:
 
 
 def how_to_encrypt(here: ThisNode, resource: Resource) -> str:
-    words = [
-        "kmsplugin",
-        "encryption-config",
-        *(("--from", here.file) if here.file else ()),
-        "--resource",
-        str(resource),
-    ]
     # A provider that has our usual name and another endpoint is ours, with a wrong endpoint.
     providers = here.rules.all_providers if here.rules else []
-    if not any(each.ours for each in providers) and any(each.name == KMS_V2 + DEFAULT_NAME for each in providers):
-        words += ["--name", DEFAULT_NAME]
+    misdirected = not any(each.ours for each in providers) and any(
+        each.name == KMS_V2 + DEFAULT_NAME for each in providers
+    )
+    if here.has_apiserver and not misdirected:
+        command = shlex.join(["kmsplugin", "enable", *(() if resource == SECRETS else ("--resource", str(resource)))])
+        return f"run `{command}` on every control-plane node"
+    words = ["kmsplugin", "encryption-config", "--from", here.file, "--resource", str(resource)]
+    words += ["--name", DEFAULT_NAME] if misdirected else []
     return f"unless a rollout is under way, roll out the file that `{shlex.join(words)}` prints; see docs/encryption.md"
 
 

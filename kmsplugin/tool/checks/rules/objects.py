@@ -50,15 +50,20 @@ def open_here(facts: Facts) -> Iterator[Finding]:
                 "unproven", "opens", f"{describe(group)} under {protection.provider} could not be tested", fix
             )
         elif protection.outcome != "opens":
-            no_key = RESTORE_KEY if protection.provider.startswith(KMS_V2) else "put the earlier key back in the file"
-            fix = {"damaged": _RESTORE_OBJECT, "unavailable": _FIX_BACKEND, "no key": no_key}[protection.outcome]
-            yield Finding("failed", "opens", f"{describe(group)} cannot be decrypted: {protection.problem}", fix)
+            yield unopened(group)
 
 
-def stranded(facts: Facts) -> Iterator[Finding]:
+def unopened(group: ObjectGroup) -> Finding:
+    protection = group.protection
+    no_key = RESTORE_KEY if protection.provider.startswith(KMS_V2) else "put the earlier key back in the file"
+    fix = {"damaged": _RESTORE_OBJECT, "unavailable": _FIX_BACKEND, "no key": no_key}[protection.outcome]
+    return Finding("failed", "opens", f"{describe(group)} cannot be decrypted: {protection.problem}", fix)
+
+
+def stranded(facts: Facts) -> Iterator[tuple[ObjectGroup, Finding]]:
     """Only what this node's file has no provider for."""
     file = facts.here.file or "this node's apiserver"
-    return (_stranded(group, file) for group in facts.groups if lacks_provider(facts.here.rules, group))
+    return ((group, _stranded(group, file)) for group in facts.groups if lacks_provider(facts.here.rules, group))
 
 
 def lost(facts: Facts) -> Iterator[Finding]:

@@ -113,17 +113,17 @@ def left_to_rewrite(facts: Facts, goal: Goal) -> list[ObjectGroup]:
 
 def against_rewrite(facts: Facts, goal: Goal) -> list[Finding]:
     written = encryption.written(facts, encryption.ALL_ENCRYPTED) if goal.enabling else ()
-    return list(dict.fromkeys([*_unsound(facts), *written]))
+    return list(dict.fromkeys([*unsound(facts), *written]))
 
 
 def unfinished(facts: Facts, goal: Goal) -> list[Finding]:
     """For a node that has taken its last step. The objects must have been scanned."""
     if goal.enabling:
         return [each for each in check(facts) if each.status != "proven"]
-    return [*_unsound(facts), *facts.upgrade, *next_event.of_down_nodes(facts)]
+    return [*unsound(facts), *facts.upgrade, *next_event.of_down_nodes(facts)]
 
 
-def _unsound(facts: Facts) -> list[Finding]:
+def unsound(facts: Facts) -> list[Finding]:
     return [
         *unseen(facts),
         *_unreadable(facts),

@@ -1,0 +1,229 @@
+"""Chooses and takes the stages of `migrate` on this node."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+
+from kmsplugin.daemon.config.schema import LocalConfig
+from kmsplugin.daemon.core.report import BackendReport, Report, RestartReport
+from kmsplugin.daemon.errors import KmsError
+from kmsplugin.tool.actions.migrate.configs import ConfigFiles, ConfigText
+from kmsplugin.tool.actions.migrate.lending import Loan
+from kmsplugin.tool.actions.rollout import Blocked, NeedsOperator, Step, require, resources_of, rewriting
+from kmsplugin.tool.checks.facts import DaemonKeys, Facts
+from kmsplugin.tool.checks.rules import migration
+from kmsplugin.tool.checks.rules.encryption import ALL_ENCRYPTED
+from kmsplugin.tool.checks.rules.rollout import DONE, READS, UNTOUCHED, WRITES
+from kmsplugin.tool.checks.survey import Survey
+from kmsplugin.tool.client import DaemonClient, NoDaemon, NotConnected, UnknownCall
+from kmsplugin.tool.etcd.inventory import ObjectGroup
+from kmsplugin.tool.finding import Finding
+from kmsplugin.tool.keys.opening import opened_keys
+from kmsplugin.tool.output import tell, wait_while
+
+# An apiserver asks its plugin for the key id once a minute.
+_FOLLOW_SECONDS = 120.0
+# systemd starts the daemon again every second, and the kubelet more slowly.
+_START_SECONDS = 15.0
+_NO_LOAN = Loan()
+
+
+class Migration:
+    """Moves this node's daemon to another config. Each stage is a config on disk, so a restart keeps its place."""
+
+    def __init__(self, files: ConfigFiles, offered: Loan, survey: Survey, daemon: DaemonClient) -> None:
+        self._files, self._offered, self._survey, self._daemon = files, offered, survey, daemon
+        self._loan = Loan()
+        self._stale: list[ObjectGroup] = []
+        self._reloaded = False
+        self.stage = UNTOUCHED
+        survey.open_etcds()
+
+    @cached_property
+    def goal(self) -> RestartReport:
+        """What the daemon would have with the new config. Raises unless all of it works, as the daemon's own user."""
+        name = self._files.goal_path or self._files.path
+        try:
+            with self._files.offered():
+                tried = self._daemon.try_restart(next_config=True)
+        except NotConnected:
+            with opened_keys(self._files.goal.config) as keys:
+                tried = RestartReport(key_id=(report := keys.refresh()).key_id, backends=report.backends)
+        except UnknownCall:
+            raise KmsError("the running daemon is too old to migrate", "finish its upgrade by restarting it") from None
+        if problem := replace(tried, changed_settings=()).problem:
+            problem = problem.replace("`kmsplugin key init`", f"`kmsplugin key init --config {shlex.quote(str(name))}`")
+            raise KmsError(f"{name} does not work for the daemon, so nothing was changed: {problem}")
+        return tried
+
+    def preview(self) -> tuple[list[Finding], list[str]]:
+        try:
+            self.next_step(dry_run=True)
+            findings = []
+        except Blocked as blocked:
+            findings = blocked.findings
+        stages = {
+            READS: f"this node's daemon would also decrypt with {self._added()}",
+            WRITES: f"it would encrypt with {self.goal.key_id}, once every node can decrypt with that",
+            3: f"it would rewrite {resources_of(self._stale) or 'nothing'}, once every apiserver uses that key",
+            DONE: f"it would run {self._files.goal_path or self._files.path} as it is, and let go of all other keys",
+        }
+        left = (stage for stage in stages if stage > self.stage or (stage == 3 and self._stale))
+        return findings, [f"Stage {stage}: {stages[stage]}." for stage in left]
+
+    def next_step(self, *, dry_run: bool = False) -> Step | None:
+        files, goal = self._files, self.goal
+        facts, report = self._look(record=not dry_run)
+        facts, now = self._survey.count(facts), files.current()
+        running = report.backends[: len(now.config.backend)] if report else ()
+        # Releases compare this text to share the lock. With the key in it, two different migrations never do.
+        step = partial(Step, f"migrating to {goal.key_id}", shared=True)
+        self._stale = migration.stale(facts, goal.key_id)
+        held = DaemonKeys(holds=facts.here.keys.holds | _keys_of(goal.backends).holds)
+        self._loan = self._offered.needed_for(facts.groups, _keys_of([*running, *goal.backends]), held)
+        if report and not self._reloaded:
+            # A run that was killed may have left a file that the daemon has not loaded.
+            self._refuse_edited_config(report)
+            if not dry_run:
+                return step(partial(self._load, None), urgent=True)
+
+        # A backend of today's and one of the goal's may be the same key under other settings. Only one can be used.
+        known = [at for at, each in enumerate(goal.backends) if _share_keys(each, running)]
+        twins = [at for at, each in enumerate(running) if _share_keys(each, goal.backends)]
+        # A daemon cannot start without a keyring that its config names. One that runs may have DEKs of it in memory.
+        gone = [
+            at
+            for at, each in enumerate(now.config.backend)
+            if isinstance(each, LocalConfig)
+            and not os.path.lexists(each.keyring)
+            and not (running and running[at].state == "degraded")
+        ]
+        reading, writing = files.reading(known), files.writing({*twins, *gone})
+        if report is None and not gone:
+            raise _no_daemon()
+        if report and not (now.same_keys_as(reading) and not self._loan.ids):
+            self.stage = UNTOUCHED
+            # Decrypting with more keys can hurt no other node, and the API may be waiting for just that.
+            return step(partial(self._read, reading), urgent=True)
+        if not now.same_keys_as(writing):
+            self.stage = READS
+            staying = [each for at, each in enumerate(report.backends if report else ()) if at not in twins]
+            later = _keys_of([*staying, *goal.backends])
+            records = [] if facts.api_problem else self._survey.node_records()
+            ready = [
+                each.host
+                for each in records
+                if each.keys.migrating and DaemonKeys(holds=each.keys.holds).opens(goal.key_id)
+            ]
+            require(migration.against_writing(facts, goal.key_id, later, ready))
+            return step(partial(self._write, writing), urgent=bool(facts.here.keys.problem))
+        assert report
+        self.stage = DONE if now.data == files.goal.data and not report.migrating else WRITES
+        return self._finishing_step(facts, step(self._finish))
+
+    def _finishing_step(self, facts: Facts, finish: Step) -> Step | None:
+        if problem := facts.here.keys.problem:
+            raise NeedsOperator([Finding("failed", "seen", f"kmsplugin: {problem}", "run `kmsplugin doctor`")])
+        if migration.not_following(facts, [facts.local] if facts.local else []):
+            return replace(finish, take=self._await_apiserver)
+        # The key may have been rotated since the goal was tried.
+        if stale := migration.stale(facts, facts.here.keys.writes):
+            require(migration.against_rewriting(facts))
+            return rewriting(self._survey, stale)
+        if self.stage < DONE:
+            require(migration.against_dropping(facts))
+            return finish
+        setup = self._survey.setup(self._daemon)
+        require(migration.unfinished(self._survey.scan(facts, setup, ALL_ENCRYPTED.scope, setup.opener())))
+        return None
+
+    def _read(self, config: ConfigText) -> None:
+        tell(f"Stage 1: this node's daemon also decrypts with {self._added()}.")
+        self._load(None if config.same_keys_as(self._files.current()) else config, self._loan)
+
+    def _write(self, config: ConfigText) -> None:
+        tell(f"Stage 2: this node's daemon encrypts with {self.goal.key_id}.")
+        self._load(config, self._loan)
+        self._await_apiserver()
+
+    def _finish(self) -> None:
+        files = self._files
+        changes = files.current().data != files.goal.data
+        tell(f"Stage 4: this node's daemon runs {files.goal_path or files.path}, and lets go of all other keys.")
+        self._load(files.goal if changes else None, forget=True)
+        if changes:
+            tell(f"The old config is kept as {files.kept}. Keep its keys for as long as you keep older backups.")
+
+    def _load(self, config: ConfigText | None, loan: Loan = _NO_LOAN, *, forget: bool = False) -> None:
+        """Has the daemon run `config`, or the file that is there, with these keys beside it."""
+        before = self._files.current()
+        if config:
+            self._files.install(config)
+        try:
+            wait_while(self._daemon_absent, _START_SECONDS)
+        except KmsError:
+            raise _no_daemon() from None
+        keyrings = [ring.encode().decode() for ring in loan.keyrings]
+        if problem := self._daemon.reload(keyrings, loan.recovery_keys, forget=forget).reload_problem:
+            if config:
+                self._files.put_back(before)
+                self._daemon.reload()
+            raise KmsError(f"the daemon did not take its config, and {self._files.path} is as it was: {problem}")
+        self._reloaded = True
+        self._look()
+
+    def _daemon_absent(self) -> list[str]:
+        try:
+            self._daemon.report()
+        except NoDaemon:
+            return ["the daemon has not started yet"]
+        return []
+
+    def _await_apiserver(self) -> None:
+        def obstacles() -> list[str]:
+            facts, _ = self._look()
+            behind = migration.not_following(facts, [facts.local] if facts.local else [])
+            return ["this node's apiserver has not switched to the key yet; it asks for it once a minute"] * bool(
+                behind
+            )
+
+        try:
+            wait_while(obstacles, _FOLLOW_SECONDS, pause=2)
+        except KmsError as error:
+            raise NeedsOperator([Finding("unproven", "seen", str(error), "run `kmsplugin doctor`")]) from None
+
+    def _refuse_edited_config(self, report: Report) -> None:
+        """Loading a file that a person has changed could take away keys that are in use."""
+        ours = self._files.current().config.migrating_to or (report.migrating and not self._stale)
+        if not ours and (changed := self._daemon.try_restart().changed_settings):
+            path = shlex.quote(str(self._files.path))
+            message = f"the daemon is not running {path} as it is now ({', '.join(changed)} changed)"
+            fix = "save that file under another name, put the earlier config back, and name the new one with --to"
+            raise NeedsOperator([Finding("failed", "seen", message, fix)])
+
+    def _look(self, *, record: bool = True) -> tuple[Facts, Report | None]:
+        self._survey.find_node_again()
+        setup = self._survey.setup(self._daemon)
+        facts = self._survey.look(setup)
+        if isinstance(setup.report, NoDaemon):
+            return facts, None
+        if record and not facts.storage.foreign:
+            self._survey.record(facts, facts.here.keys)
+        return facts, setup.report
+
+    def _added(self) -> str:
+        return ", ".join([*(each.name for each in self.goal.backends), *sorted(self._loan.ids)])
+
+
+def _keys_of(backends: Sequence[BackendReport]) -> DaemonKeys:
+    return DaemonKeys(holds=frozenset(key.id for backend in backends for key in backend.keys))
+
+
+def _share_keys(backend: BackendReport, others: Sequence[BackendReport]) -> bool:
+    return not _keys_of([backend]).holds.isdisjoint(_keys_of(others).holds)
+
+
+def _no_daemon() -> NeedsOperator:
+    return NeedsOperator([Finding("failed", "seen", "the daemon is not running", "run `systemctl start kmsplugin`")])
