@@ -1,4 +1,4 @@
-# Any Debian-like base with Python 3.11 or later and its venv module.
+# Any Debian-like base with Python 3.11 or later and its venv module, for amd64 or arm64.
 ARG BASE=python:3.13-slim
 
 FROM ${BASE} AS build
@@ -13,6 +13,8 @@ RUN /opt/kmsplugin/bin/pip install --no-cache-dir --no-deps /src \
 
 FROM ${BASE}
 COPY --from=build /opt/kmsplugin /opt/kmsplugin
+# The official base ships no bytecode for its standard library, and our user cannot write any.
+RUN python3 -m compileall -q -x '/(tests?|site-packages|dist-packages)/' "$(python3 -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')"
 # tpm2-tools opens a sealed keyring.
 RUN apt-get update \
  && apt-get install --yes --no-install-recommends tpm2-tools \

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-quick test-slow test-releases lint stubs lock bench package test-package test-systemd test-image test-node test-rollout servers
+.PHONY: run demo test test-quick test-slow test-releases lint stubs lock bench package release test-arm64 test-package test-systemd test-image test-node test-rollout servers
 
 run: .venv/.run
 	@mkdir -p -m 700 .dev
@@ -9,6 +9,9 @@ run: .venv/.run
 	@echo '  grpcurl -plaintext unix://$(CURDIR)/.dev/kms.sock v2.KeyManagementService/Status'
 	@echo '  $(BIN)/kmsplugin status --socket .dev/kms.sock'
 	@exec $(BIN)/kmsplugin serve --init --config /dev/null --keyring .dev/keyring.json --socket .dev/kms.sock
+
+demo: .venv/.run servers
+	@exec scripts/demo
 
 # The tests spend most of their time waiting for servers, so there are more workers than cores.
 test: .venv/.dev servers
@@ -43,6 +46,9 @@ lock: .venv/.dev
 package: .venv/.dev
 	$(BIN)/python -m installer
 
+release: .venv/.dev
+	$(BIN)/python -m installer release
+
 bench: .venv/.dev servers
 	$(BIN)/python -m bench $(ARGS)
 
@@ -58,6 +64,10 @@ test-package: package
 
 test-node: package servers
 	tests/machine/node.sh
+
+# It runs what `make release` has built.
+test-arm64: .venv/.dev servers
+	tests/machine/arm64.sh
 
 test-systemd: package
 	tests/machine/systemd.sh

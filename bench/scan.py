@@ -29,6 +29,7 @@ class ScanBench:
         self._fill(etcd, range(FEW), SIZE)
         few = self._peak(etcd)
         etcd.ctl("snapshot", "save", small := self._folder / "small.db")
+        self._search(etcd, FEW)
         self._fill(etcd, range(FEW, MANY), SIZE)
         many = self._peak(etcd)
         figure = f"{many:.1f} MB = {many / few:.2f}x that of {FEW} ({few:.1f} MB)"
@@ -42,8 +43,10 @@ class ScanBench:
         figure, met = beside(median(ours), etcdctl=median(theirs)), median(ours) <= 1.5 * median(theirs)
         self._scores.show(f"verify, {MANY} Secrets of 4 KB", figure, target="1.5x etcdctl", met=met)
         etcd.ctl("snapshot", "save", large := self._folder / "large.db")
+        self._search(etcd, MANY)
         etcd.process.kill()
         self._snapshots(small, large)
+        self._compressed(large)
         self._gentleness(self._new_etcd("large"))
 
     def _snapshots(self, small: Path, large: Path) -> None:
@@ -67,6 +70,31 @@ class ScanBench:
         self._scores.show("Its time", figure, target="no faster than the file", met=ours / few <= grown)
         peak = peak_megabytes(Process(verify(large), self._folder / "run.log"), "RssAnon")
         self._scores.show("Its anonymous memory", f"{peak:.1f} MB", target="100 MB", met=peak <= 100)
+
+    def _compressed(self, large: Path) -> None:
+        run("gzip", "--keep", large)
+        packed, verify = f"{large}.gz", [COMMAND, "snapshot", "verify", "--keyring", self._node.keyring]
+        ours, theirs = [], []
+        for _ in range(5):
+            ours.append(seconds(lambda: run(*verify, packed)))
+            unpacking = seconds(lambda: subprocess.run(["zcat", packed], stdout=subprocess.DEVNULL, check=True))
+            theirs.append(unpacking + seconds(lambda: run(*verify, large)))
+        figure, met = beside(median(ours), separately=median(theirs)), median(ours) <= median(theirs)
+        self._scores.show("The same, gzipped", figure, target="1x zcat and verify", met=met)
+        peak = peak_megabytes(Process([*verify, packed], self._folder / "run.log"), "RssAnon")
+        self._scores.show("Its anonymous memory", f"{peak:.1f} MB", target="100 MB", met=peak <= 100)
+
+    def _search(self, etcd: Etcd, secrets: int) -> None:
+        (file := self._folder / "encryption.yaml").write_text(self._node.run("encryption-config").stdout)
+        data = etcd.folder / "data"
+        scrub = [COMMAND, "scrub", "--dry-run", "--config", self._node.config, *etcd.flags, "--data-dir", data]
+        scrub += ["--encryption-config", file]
+        files = [path for path in data.rglob("*") if path.is_file()]
+        ours = median(seconds(lambda: run(*scrub)) for _ in range(3))
+        theirs = median(seconds(lambda: run("sha256sum", *files)) for _ in range(3))
+        peak = peak_megabytes(Process(scrub, self._folder / "run.log"), "RssAnon")
+        work = f"scrub's search, {secrets} Secrets in {sum(path.stat().st_size for path in files) / 1e6:.0f} MB"
+        self._scores.show(work, f"{beside(ours, sha256sum=theirs)}; {peak:.1f} MB")
 
     def _gentleness(self, etcd: Etcd) -> None:
         self._fill(etcd, range(LARGE), LARGE_SIZE)

@@ -1,17 +1,15 @@
-"""The package's own Python, from conda-forge. Run as a module, it writes the lock file for this machine's processor."""
+"""The package's own Python, from conda-forge. Run as a module, it writes the lock file for each processor."""
 
 import json
-import platform
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from installer import HERE, PREFIX, run
+from installer import HERE, PREFIX, PROCESSORS, run
 
 VERSION = "3.13"
-_LOCK = HERE / f"python-{platform.machine()}.lock"
 # The node's CAs are used. The rest serves only a terminal, a screen or a compiler.
 _LEFT_OUT = (
     "ca-certificates",
@@ -43,15 +41,14 @@ _UNUSED = (
 )
 
 
-def install(folder: Path) -> list[dict[str, Any]]:
+def install(folder: Path, processor: str) -> list[dict[str, Any]]:
     """Puts Python in `folder`, ready to be moved to PREFIX. Returns the record of each conda package."""
-    if not _LOCK.exists():
-        sys.exit(f"There is no {_LOCK.name} for this processor; `make lock` writes one.")
-    wanted = dict(line.split() for line in _LOCK.read_text().splitlines())
+    lock = _lock_file(processor)
+    wanted = dict(line.split() for line in lock.read_text("utf-8").splitlines())
     # micromamba adds pip even so. It is deleted below.
-    records = [record for record in _create(folder, "--no-deps", *wanted) if record["name"] != "pip"]
+    records = [record for record in _create(folder, processor, "--no-deps", *wanted) if record["name"] != "pip"]
     if (found := {_spec(record): record["sha256"] for record in records}) != wanted:
-        sys.exit(f"These differ from {_LOCK.name}: {', '.join(spec for spec, _ in found.items() ^ wanted.items())}")
+        sys.exit(f"These differ from {lock.name}: {', '.join(spec for spec, _ in found.items() ^ wanted.items())}")
     for record in records:
         if (licenses := Path(record["extracted_package_dir"], "info/licenses")).is_dir():
             shutil.copytree(licenses, folder / "licenses" / record["name"])
@@ -64,14 +61,29 @@ def install(folder: Path) -> list[dict[str, Any]]:
     return records
 
 
-def _create(folder: Path, *arguments: str) -> list[dict[str, Any]]:
+def _lock_file(processor: str) -> Path:
+    return HERE / f"python-{processor}.lock"
+
+
+def _create(folder: Path, processor: str, *arguments: str) -> list[dict[str, Any]]:
     if shutil.which("micromamba") is None:
         sys.exit("This needs micromamba, which fetches Python from conda-forge.")
     # Without the new prefix, OpenSSL would look for its CAs under the build's folder.
     place = ("--prefix", folder, "--relocate-prefix", PREFIX, "--always-copy")
-    options = ("--yes", "--quiet", *place, "--override-channels", "-c", "conda-forge")
+    platform = "linux-64" if processor == "x86_64" else f"linux-{processor}"
+    options = (
+        "--yes",
+        "--quiet",
+        "--no-pyc",
+        "--platform",
+        platform,
+        *place,
+        "--override-channels",
+        "-c",
+        "conda-forge",
+    )
     run("micromamba", "create", *options, *arguments)
-    return [json.loads(path.read_text()) for path in sorted(folder.glob("conda-meta/*.json"))]
+    return [json.loads(path.read_text("utf-8")) for path in sorted(folder.glob("conda-meta/*.json"))]
 
 
 def _spec(record: dict[str, Any]) -> str:
@@ -79,8 +91,8 @@ def _spec(record: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        solved = _create(Path(scratch, "python"), f"python={VERSION}")
-    _LOCK.write_text(
-        "".join(f"{_spec(each)} {each['sha256']}\n" for each in solved if not each["name"].startswith(_LEFT_OUT))
-    )
+    for name in PROCESSORS:
+        with tempfile.TemporaryDirectory() as scratch:
+            solved = _create(Path(scratch, "python"), name, f"python={VERSION}")
+        kept = (each for each in solved if not each["name"].startswith(_LEFT_OUT))
+        _lock_file(name).write_text("".join(f"{_spec(each)} {each['sha256']}\n" for each in kept), "utf-8")

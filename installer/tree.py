@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import platform
 import shutil
 import sys
 from pathlib import Path
@@ -16,35 +15,37 @@ _COMPLETIONS = {
     "zsh": "zsh/vendor-completions/_kmsplugin",
     "fish": "fish/vendor_completions.d/kmsplugin.fish",
 }
-_LAUNCHER = f"#!{PREFIX}/bin/python{python.VERSION} -I\nfrom kmsplugin.tool.commands import main\n\nmain()\n"
+_LAUNCHER = f"#!{PREFIX}/bin/python{python.VERSION} -I\nfrom kmsplugin.__main__ import main\n\nmain()\n"
 # An upgrade does not restart the daemon during an outage. A 0.1.0 daemon starts its PKCS#11 worker by this old name.
 _OLD_WORKER = "from kmsplugin.daemon.backends.pkcs11.worker import main\n\nmain()\n"
 _LIBRARY = f"lib/python{python.VERSION}"
 
 
-def build(root: Path, version: str) -> dict[str, Any]:
-    """Returns their bill of materials."""
+def build(root: Path, version: str, processor: str, native: Path) -> dict[str, Any]:
+    """Returns their bill of materials. `native` is the root that was built for this machine, which may be this one."""
     own = root / PREFIX.relative_to("/")
-    components = [_conda_component(record) for record in python.install(own)]
-    components += [_wheel_component(item) for item in _install_wheels(own, root.with_name("wheels.json"))]
+    components = [_conda_component(record) for record in python.install(own, processor)]
+    components += [_wheel_component(item) for item in _install_wheels(own, processor, root.with_name("wheels.json"))]
+    components.sort(key=lambda each: each["bom-ref"])
     shutil.copytree(ROOT / "kmsplugin", own / _LIBRARY / "site-packages/kmsplugin", ignore=_no_caches)
     _write(own / _LIBRARY / "site-packages/kmsplugin/backends/pkcs11/worker.py", _OLD_WORKER)
     # The daemon cannot write here, so it would compile at each start. A package's times are not its files' own.
-    compiled = ("-q", "-f", "-j0", "--invalidation-mode", "unchecked-hash", "-s", root, "-p", "/", own / _LIBRARY)
-    run(own / f"bin/python{python.VERSION}", "-I", "-m", "compileall", *compiled)
+    compiled = ("-q", "-f", "--invalidation-mode", "unchecked-hash", "-s", root, "-p", "/", own / _LIBRARY)
+    # Bytecode is the same for every processor.
+    run(native / PREFIX.relative_to("/") / f"bin/python{python.VERSION}", "-I", "-B", "-m", "compileall", *compiled)
 
     _write(root / "usr/bin/kmsplugin", _LAUNCHER, 0o755)
     units = sorted(path.name for kind in ("service", "timer") for path in (ROOT / "systemd").glob(f"*.{kind}"))
     for unit in units:
-        text = (ROOT / "systemd" / unit).read_text().replace("/opt/kmsplugin/bin/", "/usr/bin/")
+        text = (ROOT / "systemd" / unit).read_text("utf-8").replace("/opt/kmsplugin/bin/", "/usr/bin/")
         _write(root / "usr/lib/systemd/system" / unit, text)
-    _write(root / "usr/lib/sysusers.d/kmsplugin.conf", (ROOT / "systemd/kmsplugin.sysusers").read_text())
+    _write(root / "usr/lib/sysusers.d/kmsplugin.conf", (ROOT / "systemd/kmsplugin.sysusers").read_text("utf-8"))
     for shell, place in _COMPLETIONS.items():
         script = run(sys.executable, "-m", "kmsplugin", _KMSPLUGIN_COMPLETE=f"{shell}_source")
         _write(root / "usr/share" / place, script)
     # What the instructions for pip copy into /etc, where it would hide the package's own.
     by_hand = (ROOT / "systemd" / name for name in (*units, "kmsplugin.sysusers"))
-    released = (ROOT / "installer/released-units.sha256").read_text()
+    released = (ROOT / "installer/released-units.sha256").read_text("utf-8")
     _write(own / "known-units.sha256", released + "".join(f"{sha256(path)}\n" for path in by_hand))
 
     docs = root / "usr/share/doc/kmsplugin"
@@ -63,6 +64,8 @@ def build(root: Path, version: str) -> dict[str, Any]:
     }
     _write(own / "sbom.cdx.json", json.dumps(bill, indent=2) + "\n")
     run("chmod", "-R", "u+w,go=u-w", root)
+    # Packing tools keep a time that is older than the build's, and a checkout's or a download's would differ.
+    run("find", root, "-exec", "touch", "--no-dereference", "{}", "+")
     return bill
 
 
@@ -80,26 +83,20 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _install_wheels(own: Path, report: Path) -> list[dict[str, Any]]:
+def _install_wheels(own: Path, processor: str, report: Path) -> list[dict[str, Any]]:
     """Only wheels that run on the oldest glibc that we support, whichever this machine has."""
     tags = [f"manylinux_2_{minor}" for minor in range(int(GLIBC[2:]), 16, -1)] + ["manylinux2014"]
     run(
-        *(
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "--quiet",
-            "--no-compile",
-            "--require-hashes",
-            "--only-binary",
-            ":all:",
-        ),
-        *("--python-version", python.VERSION, *(f"--platform={tag}_{platform.machine()}" for tag in tags)),
+        *(sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--require-hashes", "--only-binary=:all:"),
+        *("--python-version", python.VERSION, *(f"--platform={tag}_{processor}" for tag in tags)),
         *("--target", own / _LIBRARY / "site-packages", "--report", report, "-r", ROOT / "requirements.lock"),
     )
     shutil.rmtree(own / _LIBRARY / "site-packages/bin", ignore_errors=True)
-    return list(json.loads(report.read_text())["install"])
+    # Those scripts named this machine's Python, so their digests would differ from one build to the next.
+    for record in (own / _LIBRARY).glob("site-packages/*.dist-info/RECORD"):
+        lines = record.read_text("utf-8").splitlines(keepends=True)
+        _write(record, "".join(line for line in lines if not line.startswith("../")))
+    return list(json.loads(report.read_text("utf-8"))["install"])
 
 
 def _conda_component(record: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +120,7 @@ def _component(name: str, version: str, url: str, digest: str, license_name: str
 
 def _write(path: Path, text: str, mode: int = 0o644) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
+    path.write_text(text, "utf-8")
     path.chmod(mode)
 
 

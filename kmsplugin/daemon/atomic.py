@@ -38,8 +38,7 @@ def replace_file(path: Path, data: bytes, *, like: Path) -> None:
             for name in os.listxattr(like):
                 with contextlib.suppress(OSError):
                     os.setxattr(descriptor, name, os.getxattr(like, name))
-        os.fsync(descriptor)
-        draft.replace(path)
+        _name(descriptor, draft).replace(path)
 
 
 def try_replacing(path: Path, size: int) -> None:
@@ -54,8 +53,7 @@ def write_file(path: Path, data: bytes, mode: int = 0o600) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _draft(path, data, None) as (draft, descriptor):
         os.fchmod(descriptor, mode)
-        os.fsync(descriptor)
-        draft.replace(path)
+        _name(descriptor, draft).replace(path)
 
 
 def create_file(path: Path, data: bytes, *, for_folder_owner: bool = False) -> None:
@@ -68,7 +66,7 @@ def create_file(path: Path, data: bytes, *, for_folder_owner: bool = False) -> N
     with _draft(path, data, owner) as (draft, descriptor):
         os.fsync(descriptor)
         try:
-            path.hardlink_to(draft)
+            _link(descriptor, path)
         except PermissionError:
             # FAT, as on a USB stick, has no links.
             if os.path.lexists(path):
@@ -86,12 +84,33 @@ def create_with_folder(path: Path, data: bytes) -> None:
         create_file(path, data, for_folder_owner=True)
 
 
+def draft_of(path: Path) -> Path:
+    """The name of a new file for the moment before it replaces `path`. The next write clears away one that was left."""
+    return path.with_name(f".{path.name}.new")
+
+
+def _name(descriptor: int, draft: Path) -> Path:
+    os.fsync(descriptor)
+    if not os.fstat(descriptor).st_nlink:
+        _link(descriptor, draft)
+    return draft
+
+
+def _link(descriptor: int, path: Path) -> None:
+    # Only with a folder's descriptor does Python ask the kernel to follow the link in /proc.
+    with _opened(path.parent) as folder:
+        os.link(f"/proc/self/fd/{descriptor}", path.name, dst_dir_fd=folder)
+
+
 @contextlib.contextmanager
 def _draft(path: Path, data: bytes, owner: tuple[int, int] | None) -> Iterator[tuple[Path, int]]:
-    # The name is fixed, so the next write clears away what a killed one left.
-    draft = path.with_name(f".{path.name}.new")
+    """The new file has no name while it is written, so a killed command leaves no copy of a key behind."""
+    draft = draft_of(path)
     draft.unlink(missing_ok=True)
-    descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    try:
+        descriptor = os.open(path.parent, os.O_WRONLY | os.O_TMPFILE, 0o600)
+    except OSError:  # NFS and FAT have no nameless files.
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     try:
         with os.fdopen(descriptor, "wb") as file:
             info = os.fstat(descriptor)

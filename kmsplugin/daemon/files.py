@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,6 +18,7 @@ _MARKS = (
 )
 
 Stamp = tuple[int, int, int, int]
+_pipes: dict[Path, tuple[bytes, os.stat_result]] | None = None
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,12 @@ class Secret:
             return _stamp(path.stat()) == self.stamp
         except OSError:
             return False
+
+
+def read_pipes_once() -> None:
+    """For a command, which may need a file twice. The daemon reads a pipe anew each time, as it does any file."""
+    global _pipes
+    _pipes = {}
 
 
 def read_text(path: Path, what: str, error: type[KmsError] = Unavailable, limit: int = _MAX_BYTES) -> str:
@@ -69,9 +77,14 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _read(path: Path, what: str, error: type[KmsError], limit: int) -> tuple[bytes, Stamp]:
     try:
-        with path.open("rb") as file:
-            info = os.fstat(file.fileno())
-            data = file.read(limit + 1)
+        if _pipes and path in _pipes:
+            data, info = _pipes[path]
+        else:
+            with path.open("rb") as file:
+                info = os.fstat(file.fileno())
+                data = file.read(limit + 1)
+            if _pipes is not None and stat.S_ISFIFO(info.st_mode):
+                _pipes[path] = data, info
     except OSError as cause:
         raise error(f"cannot read {what} {path}: {cause.strerror}") from None
     if len(data) > limit:

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from kmsplugin import __version__
+from kmsplugin.daemon import files
 from kmsplugin.daemon.errors import ConfigError, KmsError, unexpected
 from kmsplugin.daemon.options import HELP_SETTINGS, example
 from kmsplugin.tool.output import print_json, tell
@@ -51,7 +52,7 @@ class Commands(click.Group):
     cls=Commands,
     sections={
         "Run": "serve status",
-        "Turn on, change, turn off": "enable rotate-keys migrate disable",
+        "Turn on, change, turn off": "enable rotate-keys migrate scrub disable",
         "Is it safe? Why is it broken?": "check doctor",
         "Keys and backups": "key recovery-key snapshot",
         "Single steps, for scripts": "encryption-config reencrypt verify package",
@@ -86,12 +87,14 @@ def key() -> None:
 def snapshot() -> None:
     """Look inside an etcd backup, without etcd, an apiserver or the daemon.
 
-    FILE is an etcd snapshot, the zip of one that k3s makes, a stopped member's db file, or kine's SQLite file. It is
-    never changed.
+    FILE is an etcd snapshot, a stopped member's data folder, or kine's SQLite file. It may be compressed, in a tar or a
+    zip, or a pipe; - is standard input. It is never changed.
     """
 
 
 def run(arguments: list[str]) -> int:
+    if arguments[:1] != ["serve"]:
+        files.read_pipes_once()
     try:
         return int(root.main(arguments, "kmsplugin", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:

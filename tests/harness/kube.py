@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -25,8 +26,11 @@ TOKENS = "/apis/example.com/v1/namespaces/default/tokens"
 
 
 class Etcd:
-    def __init__(self, folder, snapshot=None, beside=None, flags=()):
-        """An apiserver has one certificate for all of its etcds, so a second one goes `beside` the first."""
+    def __init__(self, folder, snapshot=None, beside=None, flags=(), joins=False):
+        """An apiserver has one certificate for all of its etcds, so a second one goes `beside` the first.
+
+        One that `joins` is a further member of that one's cluster.
+        """
         folder.mkdir()
         self.folder = folder
         # Its CA file holds only an intermediate CA, which etcdctl and kubectl take, so every test shows that we do.
@@ -46,6 +50,10 @@ class Etcd:
         }
         member = (f"--data-dir={folder / 'data'}", f"--initial-advertise-peer-urls={peer}")
         member += (f"--initial-cluster=default={peer}",)
+        if joins:
+            added = beside.ctl("member", "add", folder.name, f"--peer-urls={peer}")
+            members = re.search(r'ETCD_INITIAL_CLUSTER="(.*)"', added)[1]
+            member += (f"--name={folder.name}", f"--initial-cluster={members}", "--initial-cluster-state=existing")
         if snapshot:
             run(find("etcdutl") or tool("etcdctl"), "snapshot", "restore", snapshot, *member, env=self.env)
         self.process = Process(

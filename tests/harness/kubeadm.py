@@ -150,6 +150,7 @@ class KubeadmNode:
         script = (
             f"hostname {self.name} && mount -t overlay -o {layers} overlay /etc"
             f" && mount --bind {self.etc} /etc/kubernetes && mount --bind {self.folder}/etc/kmsplugin /etc/kmsplugin"
+            f" && if [ -d /etc/rancher ]; then mount --bind {self.folder}/etc/rancher /etc/rancher; fi"
             f" && mount --bind {self.lib} /var/lib"
             f" && mount -t tmpfs tmpfs /run && mkdir /run/kmsplugin && mount --bind {self.plugin.folder} /run/kmsplugin"
             ' && exec "$@"'
@@ -175,19 +176,19 @@ class KubeadmNode:
         return run(tool("kubectl"), *own, *arguments)
 
     def start_pod(self, name, wait=True):
-        program, *flags = yaml.safe_load((self.etc / f"manifests/{name}.yaml").read_text())["spec"]["containers"][0][
-            "command"
-        ]
+        (container,) = yaml.safe_load((self.etc / f"manifests/{name}.yaml").read_text())["spec"]["containers"]
+        program, *flags = container["command"] + container.get("args", [])
         if name == "etcd":
             # The etcd here is older than kubeadm's, and lacks two of its flags.
             flags = [flag for flag in flags if not flag.startswith(("--feature-gates", "--watch-progress"))]
             flags.append("--unsafe-no-fsync")
         if name in self.processes:
             self.processes[name].kill()
+        if program == "/go-runner":
+            program, flags = "kube-log-runner", [flag.removeprefix("/usr/local/bin/") for flag in flags]
         program = tool(program) if name == "etcd" else self._tool(program)
-        self.processes[name] = Process(
-            [*self.inside, *self.wrapper, program, *flags], self.folder / f"{name}.log", {"GOGC": "400"}
-        )
+        env = {"GOGC": "400", "PATH": f"{os.environ['PATH']}:{Path(self._tool('kube-apiserver')).parent}"}
+        self.processes[name] = Process([*self.inside, *self.wrapper, program, *flags], self.folder / f"{name}.log", env)
         if name != "etcd" and wait:
             self.processes[name].wait_until(self.ready, "the apiserver was ready", seconds=120, pause=0.5)
 

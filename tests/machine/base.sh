@@ -38,7 +38,7 @@ build_image() {  # The Dockerfile, on that Debian, as localhost/kmsplugin
 }
 
 next_release() {  # FILE: the package in dist/, under a higher version
-    dpkg-deb --raw-extract dist/kmsplugin_*.deb "$machine/next"
+    dpkg-deb --raw-extract dist/kmsplugin_*_amd64.deb "$machine/next"
     sed -i '/^Version:/s/$/.1/' "$machine/next/DEBIAN/control"
     dpkg-deb -Zgzip -z1 --build "$machine/next" "$1" >/dev/null
     rm -r "$machine/next"

@@ -2,6 +2,7 @@
 # Runs inside the virtual machine, at each boot. A step that has passed is not taken again.
 set -Eeuo pipefail
 . ./follow.sh
+. ./new-clusters.sh
 trap 'line="$LINENO: $BASH_COMMAND"; [ "$BASH_SUBSHELL" = 0 ] || exit 1
     for unit in kmsplugin kubelet; do journalctl -b -u $unit -n 8 --no-pager -o cat; done | cut -c -300
     tail -n 5 /var/log/pods/*/*/*.log | cut -c -300; sync; echo "FAILED at line $line"' ERR
@@ -17,6 +18,21 @@ upgrade_would_change_nothing() {
     difference=$(kubeadm upgrade diff "$version" --kubeconfig /etc/kubernetes/super-admin.conf 2>&1) || { echo "$difference"; false; }
     if grep '^[-+@]' <<<"$difference"; then false; fi
     echo "kubeadm upgrade diff is empty."
+}
+
+kubeadm_init() {  # CONFIG
+    local config=$1
+    phase() { kubeadm init phase "$@" --config "$config" >/dev/null; }
+    phase certs all
+    phase kubeconfig all
+    phase control-plane all
+    # Only the apiserver has an image. `kubeadm upgrade` reads the other two manifests as well.
+    phase kubelet-start
+    eventually 'kube get --raw /readyz 2>/dev/null'
+    echo
+    phase upload-config all
+    phase mark-control-plane
+    kube create secret generic one --from-literal value=the-content
 }
 
 a_bare_kubeadm_node() {
@@ -37,17 +53,7 @@ imageRepository: localhost
 encryptionAlgorithm: ECDSA-P256
 etcd: {external: {endpoints: ["http://127.0.0.1:2379"]}}
 YAML
-    phase() { kubeadm init phase "$@" --config /root/kubeadm.yaml >/dev/null; }
-    phase certs all
-    phase kubeconfig all
-    phase control-plane all
-    # Only the apiserver has an image. `kubeadm upgrade diff` reads the other two manifests as well.
-    phase kubelet-start
-    eventually 'kube get --raw /readyz 2>/dev/null'
-    echo
-    phase upload-config all
-    phase mark-control-plane
-    kube create secret generic one --from-literal value=the-content
+    kubeadm_init /root/kubeadm.yaml
     [[ $(stored) == *the-content* ]]
     cp "$manifest" /root/manifest
     if command -v python3; then false; fi
@@ -67,6 +73,18 @@ the_three_commands() {
     grep -q kmsplugin-keyring-sealed /var/lib/kmsplugin/keyring.json
     [[ $(stored) == k8s:enc:kms:v2:kmsplugin:* && $(stored) != *the-content* ]]
     upgrade_would_change_nothing
+}
+
+kubeadm_makes_the_manifest_again() {
+    # kubeadm leaves alone a manifest that equals its own, so this one gets a flag that only an upgrade takes away.
+    sed -i 's/^    - --allow-privileged=true$/&\n    - --audit-log-maxage=7/' "$manifest"
+    eventually 'kube get pod -n kube-system kube-apiserver-cp-1 -o yaml 2>/dev/null | grep -q audit-log-maxage && secret_reads'
+    kubeadm upgrade node phase control-plane --etcd-upgrade=false --certificate-renewal=false \
+        --kubeconfig /etc/kubernetes/super-admin.conf 2>&1 | tail -n 12 | cut -c -200
+    if grep audit-log-maxage "$manifest"; then false; fi
+    eventually secret_reads
+    patience=15 eventually 'kmsplugin check >/root/said 2>&1' || { cat /root/said; false; }
+    tail -n 1 /root/said
 }
 
 a_secret_after_a_hard_reset() {
@@ -135,8 +153,9 @@ the_way_back() {
 }
 
 mkdir -p /root/passed
-for step in a_bare_kubeadm_node the_three_commands a_secret_after_a_hard_reset an_upgrade the_timers_rotation \
-    the_static_pod_under_the_kubelet the_way_back; do
+for step in a_bare_kubeadm_node the_three_commands kubeadm_makes_the_manifest_again a_secret_after_a_hard_reset \
+    an_upgrade the_timers_rotation the_static_pod_under_the_kubelet the_way_back a_new_cluster_by_kubeadm \
+    a_hosted_apiserver_with_a_sidecar; do
     [ ! -e "/root/passed/$step" ] || continue
     echo "== ${step//_/ }"
     SECONDS=0

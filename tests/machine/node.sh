@@ -41,16 +41,17 @@ if [ -z "${RESUME:-}" ]; then
     echo '/dev/vdb /payload ext4 ro 0 0' >"$work/root/etc/fstab"
     cp tests/machine/guest/* "$work/root/etc/systemd/system"
     systemctl --quiet --root "$work/root" enable check.service address.service kubelet.service
-    mke2fs -q -t ext4 -d "$work/root" "$work/disk" 8G >/dev/null
+    mke2fs -q -t ext4 -d "$work/root" "$work/disk" 12G >/dev/null
     rm -rf "$work/root"
 
     build_image >"$work/image.log" 2>&1 || { cat "$work/image.log"; exit 1; }
     buildah push --quiet kmsplugin "docker-archive:$payload/pod.tar:$(awk '$1 == "image:" {print $2}' deploy/static-pod.yaml)"
 fi
-cp -r dist/kmsplugin_*.deb docs deploy README.md tests/machine/{in-node,follow}.sh "$payload"
+cp -u "$tools"/{vault,kube-controller-manager} "$payload"
+cp -r dist/kmsplugin_*_amd64.deb docs deploy README.md tests/machine/{in-node,new-clusters,follow}.sh "$payload"
 next_release "$payload/next.deb"
 rm -f "$work/payload.disk"
-mke2fs -q -t ext4 -d "$payload" "$work/payload.disk" 2G >/dev/null
+mke2fs -q -t ext4 -d "$payload" "$work/payload.disk" 3G >/dev/null
 
 boot() {  # Runs the guest until it says that it is done, or asks for its power to be cut.
     : >"$work/said"

@@ -10,7 +10,7 @@ root=$machine/systemd released=40803c6
 rm -rf "$root"
 cp -a "$machine/systemd-base" "$root"
 mkdir "$root/checkout" "$root/released" "$root/results"
-cp -r pyproject.toml requirements.lock README.md kmsplugin systemd docs deploy dist/kmsplugin{_*.deb,-*.rpm} \
+cp -r pyproject.toml requirements.lock README.md kmsplugin systemd docs deploy dist/kmsplugin{_*_amd64.deb,-*.x86_64.rpm} \
     tests/machine/{in-systemd,follow}.sh "$root/checkout"
 git archive "$released" | tar -x -C "$root/released"
 next_release "$root/checkout/next.deb"

@@ -22,6 +22,7 @@ from kmsplugin.tool.etcd.inventory import Entry, ObjectGroup, chosen_entries, na
 from kmsplugin.tool.etcd.opening import Opener, Protection
 from kmsplugin.tool.etcd.resources import EVERYTHING, ObjectName, Resource, Selection
 from kmsplugin.tool.etcd.room import Room
+from kmsplugin.tool.etcd.values import Provider, provider_name
 from kmsplugin.tool.kube.client import ApiError
 from kmsplugin.tool.kube.discovery import Served, pages, resolve
 from kmsplugin.tool.output import counted, tell
@@ -123,7 +124,12 @@ class Rewriter:
 
     def move(self, groups: Sequence[ObjectGroup]) -> None:
         """Rewrites the objects that are protected like these. Raises if the apiserver refuses any."""
-        stale = {(group.resource, group.protection.provider, group.protection.key_id) for group in groups}
+        # The objects are listed with no file at hand, which can cut a key's name at a colon.
+        stale = {
+            (group.resource, name, group.protection.key_id)
+            for group in groups
+            for name in (group.protection.provider, provider_name(Provider(group.protection.provider).mark))
+        }
         served = resolve(self._kube, Selection((EVERYTHING,)))
         chosen = [each for each in served if any(layout.chooses(each.resource, group.resource) for group in groups)]
         result = self.run(chosen, lambda resource, now: (resource, now.provider, now.key_id) in stale)

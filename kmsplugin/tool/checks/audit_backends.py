@@ -52,7 +52,7 @@ def _examine(
                 listing = backend.list_keys()
                 findings += _check_keys(backend, listing, fix, writes=writes, hierarchy=policy.hierarchy)
             except KmsError as error:
-                findings.append(Finding("failed", "access", str(error), fix))
+                findings.append(Finding("failed", "access", error.cause, error.fix or fix))
             # What can be audited without the backend still is, and a failure is not reported twice.
             with contextlib.suppress(KmsError) if listing is None else contextlib.nullcontext():
                 for finding in admin.audit(hierarchy=policy.hierarchy) if admin else ():

@@ -61,6 +61,7 @@ class Survey:
         self.observations: Sequence[Observation] = ()
         self._daemon = daemon
         self._api_aside = ""
+        self._made_by_cluster_api: bool | None = None
         self._tell_once = functools.cache(tell)
         self._watch, self._etcd_watch = LeaseWatch(), LeaseWatch()
 
@@ -68,6 +69,17 @@ class Survey:
         """After its apiserver may have restarted. One that was known only as a process may be gone for a moment."""
         self.node = self._find_node() or (self.node and replace(self.node, process=None))
         self.__dict__.pop("finder", None)
+        self._note_cluster_api()
+
+    def _note_cluster_api(self) -> None:
+        """Its nodes look like plain kubeadm's, but for the annotations that it puts on them."""
+        if self.node and self.node.settings.maker == "kubeadm":
+            with contextlib.suppress(KmsError):
+                if self._made_by_cluster_api is None:
+                    annotations = control_plane_nodes(self.kube).values()
+                    self._made_by_cluster_api = any("cluster.x-k8s.io/machine" in each for each in annotations)
+            if self._made_by_cluster_api:
+                self.node = replace(self.node, settings=replace(self.node.settings, maker="cluster-api"))
 
     def open_etcds(self) -> Stores:
         self.stores = open_stores(self.where.etcd, self.node.settings if self.node else None)
@@ -147,7 +159,7 @@ class Survey:
             storage = replace(storage, absent=self._absent(self.stores))
         host, node_names, unlisted = socket.gethostname(), list[str](), list[KmsError]()
         with self._noting(unlisted):
-            node_names = [] if problems else control_plane_nodes(self.kube)
+            node_names = [] if problems else list(control_plane_nodes(self.kube))
         stopped = self.node is not None and self.node.process is None and all(lease.host != host for lease in live)
         return Facts(
             (proposed or current).here,
@@ -172,6 +184,7 @@ class Survey:
         if isinstance(setup.key_source, DaemonClient) and isinstance(setup.report, Report):
             facts = replace(facts, restart=_try_restart(setup.key_source))
         if self.node and not facts.api_problem:
+            self._note_cluster_api()
             facts = replace(facts, upgrade=list(upgrade_problems(self.node.settings, self.kube, self._daemon)))
         return self._with_names(facts)
 

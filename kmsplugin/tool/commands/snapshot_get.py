@@ -8,53 +8,90 @@ import click
 
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.options import FILE
-from kmsplugin.tool.commands.options import NAMESPACE, RESOURCE, command
+from kmsplugin.tool import goyaml
+from kmsplugin.tool.commands.options import NAMESPACE, command, refuse_flags
 from kmsplugin.tool.commands.snapshot_options import prefix_option, snapshot_with_progress, with_keys
-from kmsplugin.tool.etcd.resources import ObjectName, Resource
+from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.output import tell
-from kmsplugin.tool.snapshot import contents
+from kmsplugin.tool.snapshot import contents, lookup
 from kmsplugin.tool.snapshot.keys import BackupKeys
 from kmsplugin.tool.snapshot.objects import restorable
 
 
-@command("kmsplugin snapshot get backup.db secrets db-password -n shop")
+@command("kmsplugin snapshot get backup.db.gz secrets -n shop | kubectl create -f -")
 @click.argument("file", type=FILE)
-@click.argument("resource", type=RESOURCE)
-@click.argument("name")
-@click.option("--namespace", "-n", type=NAMESPACE, help="The object's namespace. Default: default.")
-@click.option("--deleted", is_flag=True, help="Print the last version of an object that had been deleted.")
-@click.option(
-    "--raw", is_flag=True, help="Print the decrypted bytes as they are stored. This works for any kind of object."
-)
+@click.argument("words", metavar="RESOURCE [NAME]...", nargs=-1, required=True)
+@click.option("--namespace", "-n", type=NAMESPACE, help="The objects' namespace. Default: default.")
+@click.option("--all-namespaces", "-A", "everywhere", is_flag=True, help="Look in every namespace.")
+@click.option("--output", "-o", type=click.Choice(["json", "yaml"]), help="The format. Default: json.")
+@click.option("--deleted", is_flag=True, help="Print the last version of objects that had been deleted.")
+@click.option("--raw", is_flag=True, help="Print one object's decrypted bytes as they are stored, whatever its kind.")
 @with_keys
 @prefix_option
 def snapshot_get(
     file: Path,
-    resource: Resource,
-    name: str,
+    words: tuple[str, ...],
     namespace: str | None,
+    everywhere: bool,
+    output: str | None,
     deleted: bool,
     raw: bool,
     keys: BackupKeys,
     etcd_prefix: str,
-) -> None:
-    """Print an object from a backup, as JSON that `kubectl create -f -` accepts."""
-    if resource.wild:
-        raise click.UsageError("Name one resource, such as secrets.")
-    if raw and sys.stdout.isatty():
-        raise click.UsageError("--raw is binary; send it to a file or a pipe.")
+) -> int:
+    """Print objects from a backup, in a form that `kubectl create -f -` accepts.
+
+    Name them as you would for `kubectl get`, such as `secret db`, `cm/one cm/two`, or `secrets` for all of a namespace.
+    If some cannot be found or decrypted, it prints the others and exits with 1.
+    """
+    wanted = _parse(words)
+    single = len(wanted) == 1 and bool(wanted[0].name) and not everywhere
+    if everywhere:
+        refuse_flags("--all-namespaces is given", namespace=namespace)
+    if raw:
+        refuse_flags("--raw is given", output=output)
+        if not single or sys.stdout.isatty():
+            raise click.UsageError("--raw is binary; name one object, and send it to a file or a pipe.")
     with snapshot_with_progress(file, etcd_prefix) as opened:
-        revision = contents.find(opened, ObjectName(resource, namespace or "", name), deleted=deleted)
+        found, problems = lookup.find(opened, wanted, None if everywhere else namespace or "", deleted=deleted)
     for caveat in opened.source.caveats:
         tell(f"Note: {file}: {caveat}.")
+    documents = []
+    for name, revision in found.items():
+        try:
+            plain = contents.content_of(revision, name.resource, keys)
+            if raw:
+                click.echo(plain, nl=False)
+                return 0
+            restored = restorable(plain)
+        except KmsError as error:
+            problems.append(f"{name.resource} {name}: {error}")
+            continue
+        documents.append(restored.document)
+        if restored.owners:
+            tell(
+                f"Note: the owners of {name} are left out, since the garbage collector deletes an object whose owners "
+                f"are gone: {', '.join(restored.owners)}."
+            )
+    if documents:
+        result = documents[0] if single else {"apiVersion": "v1", "kind": "List", "items": documents}
+        click.echo(goyaml.dump(result).rstrip("\n") if output == "yaml" else json.dumps(result, indent=2))
+    for problem in problems:
+        tell(f"kmsplugin: {problem}")
+    return 1 if problems else 0
+
+
+def _parse(words: tuple[str, ...]) -> list[lookup.Wanted]:
+    if all("/" in word and not word.endswith("/") for word in words):
+        pairs = [(kind, name) for kind, _, name in (word.partition("/") for word in words)]
+    elif any("/" in word or not word for word in words):
+        raise click.UsageError("Give either RESOURCE and its names, or each object as RESOURCE/NAME.")
+    else:
+        pairs = [(kind, name) for kind in words[0].split(",") for name in words[1:] or [""]]
     try:
-        plain = contents.content_of(revision, resource, keys)
-        restored = None if raw else restorable(plain)
-    except KmsError as error:
-        raise KmsError(f"{resource} {name}: {error}") from None
-    if restored and restored.owners:
-        tell(
-            "Note: its owners are left out, since the garbage collector deletes an object whose owners are gone: "
-            f"{', '.join(restored.owners)}."
-        )
-    click.echo(json.dumps(restored.document, indent=2) if restored else plain, nl=not raw)
+        wanted = [lookup.Wanted(Resource.parse(kind.lower()), name) for kind, name in dict.fromkeys(pairs)]
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    if any(each.resource.wild for each in wanted):
+        raise click.UsageError("Name a resource such as secrets, without a wildcard.")
+    return wanted

@@ -49,7 +49,7 @@ def _print(needs: Needs) -> None:
         counts = [(row.resource, row.objects, row.old_revisions, row.leftovers) for row in exposed]
         print_table(("IN PLAINTEXT", "OBJECTS", "OLD REVISIONS", "IN FREE SPACE"), counts)
     if any(row.old_revisions or row.leftovers for row in exposed):
-        say("Old plaintext stays until etcd is compacted and defragmented; see docs/backups.md.")
+        say("Old plaintext stays in each new backup until you run `kmsplugin scrub`.")
     if others := [row.resource for row in needs.plaintext if not row.sensitive]:
         say(f"Not encrypted at all: {', '.join(others)}.")
     if needs.free_bytes:

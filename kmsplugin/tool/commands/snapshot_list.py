@@ -7,9 +7,9 @@ import click
 from kmsplugin.daemon.options import FILE
 from kmsplugin.tool.commands.options import RESOURCE, command, json_option, namespaces_option
 from kmsplugin.tool.commands.snapshot_options import prefix_option, snapshot_with_progress
-from kmsplugin.tool.etcd.resources import EVERYTHING, Resource, Selection
+from kmsplugin.tool.etcd.resources import EVERYTHING, Resource
 from kmsplugin.tool.output import print_json, print_table
-from kmsplugin.tool.snapshot import contents
+from kmsplugin.tool.snapshot import lookup
 
 
 @command("kmsplugin snapshot list backup.db secrets -n default")
@@ -27,7 +27,7 @@ def snapshot_list(
     This needs no key.
     """
     with snapshot_with_progress(file, etcd_prefix) as opened:
-        found = contents.names(opened, Selection((resource or EVERYTHING,), namespaces), deleted=deleted)
+        found = lookup.names(opened, resource or EVERYTHING, namespaces, deleted=deleted)
     if as_json:
         print_json({"objects": found}, ok=True)
     else:

@@ -21,7 +21,8 @@ from kmsplugin.tool.snapshot.keys import BackupKeys
 def snapshot_verify(file: Path, keys: BackupKeys, etcd_prefix: str, as_json: bool) -> int:
     """Prove that every encrypted object in a backup can be decrypted.
 
-    An object under an old key passes, as long as that key is available.
+    An object under an old key passes, as long as that key is available. With --encryption-config, it also proves
+    that an apiserver with that file could read every object after a restore.
     """
     with snapshot_with_progress(file, etcd_prefix) as opened:
         result = contents.verify(opened, keys)

@@ -1,15 +1,19 @@
-"""Reads a live etcd in small pages. It never writes."""
+"""Reads a live etcd in small pages. It never writes a key; only `scrub` has it compact and defragment."""
 
 import contextlib
 import re
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TypeVar
 
 import grpc
 
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.etcd.dialer import Dialer, EtcdLogin
 from kmsplugin.tool.rpc import etcd_pb2, etcd_pb2_grpc
+
+Q = TypeVar("Q")
+A = TypeVar("A")
 
 # etcd builds a whole page in memory before it sends any of it, and tells no value's size beforehand. So pages
 # start small and grow only while their values are small.
@@ -19,7 +23,7 @@ _FIRST_PAGE = 4
 _USUAL_PAGE, _LARGEST_PAGE = 100, 500
 _PAGE_BYTES = 2 << 20
 _WIDE_RANGE = 2000
-_PAGE_TIMEOUT, _SHORT_TIMEOUT = 60.0, 10.0
+_PAGE_TIMEOUT, _SHORT_TIMEOUT, _MAINTENANCE_TIMEOUT = 60.0, 10.0, 1800.0
 _REFUSALS = {
     "user name is empty": "it wants a login; give --etcd-user and --etcd-password-file, or set ETCDCTL_USER",
     "authentication failed": "it rejects the user name or the password",
@@ -29,6 +33,10 @@ _REFUSALS = {
 
 class EtcdUnreachable(KmsError):
     """An endpoint gave no answer, or refused our credentials."""
+
+
+class _AlreadyCompacted(Exception):
+    """etcd has been compacted to that revision, or to a later one."""
 
 
 class Etcd:
@@ -59,22 +67,33 @@ class Etcd:
         in_step = before.header.revision <= theirs.header.revision <= after.header.revision
         return in_step and theirs.kvs in (before.kvs, after.kvs)
 
+    def through(self, endpoint: str) -> "Etcd":
+        """Another member, with the same login."""
+        return Etcd(endpoint, self._login, self.prefix)
+
+    def members(self) -> list[etcd_pb2.Member]:
+        return list(
+            self._call(etcd_pb2_grpc.ClusterStub(self._channel).MemberList, etcd_pb2.MemberListRequest()).members
+        )
+
     def member_urls(self) -> set[str]:
-        try:
-            reply = etcd_pb2_grpc.ClusterStub(self._channel).MemberList(
-                etcd_pb2.MemberListRequest(), timeout=_SHORT_TIMEOUT, metadata=self._token
-            )
-        except grpc.RpcError:
-            return set()
-        return {url for member in reply.members for url in member.client_urls}
+        with contextlib.suppress(EtcdUnreachable):
+            return {url for member in self.members() for url in member.client_urls}
+        return set()
+
+    def compact(self, revision: int) -> None:
+        request = etcd_pb2.CompactionRequest(revision=revision, physical=True)
+        with contextlib.suppress(_AlreadyCompacted):
+            self._call(etcd_pb2_grpc.KVStub(self._channel).Compact, request, _MAINTENANCE_TIMEOUT)
+
+    def defragment(self) -> None:
+        """This member answers no request meanwhile."""
+        self._call(
+            etcd_pb2_grpc.MaintenanceStub(self._channel).Defragment, etcd_pb2.DefragmentRequest(), _MAINTENANCE_TIMEOUT
+        )
 
     def status(self) -> etcd_pb2.StatusResponse:
-        try:
-            return etcd_pb2_grpc.MaintenanceStub(self._channel).Status(
-                etcd_pb2.StatusRequest(), timeout=_SHORT_TIMEOUT, metadata=self._token
-            )
-        except grpc.RpcError as error:
-            raise self._failure(error) from None
+        return self._call(etcd_pb2_grpc.MaintenanceStub(self._channel).Status, etcd_pb2.StatusRequest())
 
     @cached_property
     def quota(self) -> int | None:
@@ -113,6 +132,20 @@ class Etcd:
                 request.range_end = ends[-1]
                 coming = self._ask(request, _PAGE_TIMEOUT)
             yield from page.kvs
+
+    def _call(self, method: "grpc.UnaryUnaryMultiCallable[Q, A]", request: Q, timeout: float = _SHORT_TIMEOUT) -> A:
+        try:
+            try:
+                return method(request, timeout=timeout, metadata=self._token)
+            except grpc.RpcError as error:
+                if error.code() != grpc.StatusCode.UNAUTHENTICATED or not self._token:
+                    raise
+            self._log_in()  # The token has expired.
+            return method(request, timeout=timeout, metadata=self._token)
+        except grpc.RpcError as error:
+            if "has been compacted" in (error.details() or ""):
+                raise _AlreadyCompacted from None
+            raise self._failure(error) from None
 
     def _first_key(self) -> etcd_pb2.RangeResponse:
         start = self.prefix.encode()

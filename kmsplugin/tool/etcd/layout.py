@@ -39,6 +39,14 @@ _FOLDERS = {
     for group, plurals in _BUILT_IN.items()
     for plural in plurals.split()
 }
+_SHORT_NAMES = {
+    "cm": "configmaps",
+    "deploy": "deployments",
+    "ns": "namespaces",
+    "po": "pods",
+    "sa": "serviceaccounts",
+    "svc": "services",
+}
 BUILT_IN = tuple(_FOLDERS)
 _RESOURCES = {folder: resource for resource, folder in _FOLDERS.items()}
 _ALIASES = {Resource("events", "events.k8s.io"): Resource("events")}
@@ -77,6 +85,13 @@ def chooses(chosen: Resource, stored: Resource) -> bool:
     if stored.group == UNKNOWN_GROUP and chosen.group in _BUILT_IN:
         return chosen.plural in ("*", stored.plural)  # It may be in this group, so it must not be passed over.
     return chosen.covers(stored) or any(chosen.covers(alias) and stored == to for alias, to in _ALIASES.items())
+
+
+def may_mean(spelled: Resource, stored: Resource) -> bool:
+    """Whether kubectl could take this name for that resource: it may be singular or short, and may lack its group."""
+    word = spelled.plural
+    plurals = (word, f"{word}s", f"{word}es", f"{word.removesuffix('y')}ies", _SHORT_NAMES.get(word))
+    return chooses(spelled, stored) or (stored.plural in plurals and spelled.group in ("", stored.group))
 
 
 def may_be(named: Resource, stored: Resource) -> bool:

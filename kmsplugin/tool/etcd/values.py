@@ -1,5 +1,6 @@
 """The apiserver's providers, and how each of them turns a stored value back into an object."""
 
+import re
 from dataclasses import dataclass
 
 import msgspec
@@ -54,12 +55,16 @@ class Provider:
 
 
 IDENTITY = Provider("identity")
+_TIMED_NAME = re.compile(rb"(\w+:v1:[^:]*T\d\d:\d\d:\d\d(?:Z|[+-]\d\d:\d\d)):")
 
 
 def provider_name(value: bytes) -> str:
+    """As the value alone shows it. A key's name ends at its first colon, unless that is in a time, as with k3s."""
     if not value.startswith(ENCRYPTED):
         return IDENTITY.name
-    return b":".join(value[len(ENCRYPTED) : 320].split(b":", 3)[:3]).decode(errors="backslashreplace")
+    head = value[len(ENCRYPTED) : 320]
+    timed = None if head.startswith(b"kms:") else _TIMED_NAME.match(head)
+    return (timed[1] if timed else b":".join(head.split(b":", 3)[:3])).decode(errors="backslashreplace")
 
 
 def kms_record(value: bytes) -> stored_pb2.EncryptedObject:

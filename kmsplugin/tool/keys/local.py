@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -114,9 +115,19 @@ class LocalAdmin(LocalBackend):
                 if opened
             }
             before = {file: file.read_bytes() for file in drafts}
-            try:
-                for file, data in drafts.items():
+            for number, (file, data) in enumerate(drafts.items()):
+                try:
                     atomic.replace_file(file, data, like=file)
+                except OSError as error:
+                    state = (
+                        f"{_archive_of(path)} is sealed, and this file is as it was"
+                        if number
+                        else "nothing was changed"
+                    )
+                    raise KmsError(
+                        f"cannot seal {file}: {error.strerror}; {state}", "fix that, and run `kmsplugin key seal` again"
+                    ) from None
+            try:
                 confirm()
             except KmsError:
                 for file, data in before.items():
@@ -160,6 +171,9 @@ class LocalAdmin(LocalBackend):
                     "run `kmsplugin key activate` on each"
                 )
                 yield Finding("warning", "staged key", f"{kek.id} is staged, and does not encrypt yet", fix)
+        for draft in _drafts_beside(path):
+            message = f"a command that was killed has left {draft}, which may hold keys in the clear"
+            yield Finding("warning", "draft", message, f"run `{shlex.join(['rm', str(draft)])}`")
         yield from self._audit_form(path, current)
         try:
             archive = self._read_archive(path)
@@ -223,6 +237,8 @@ class LocalAdmin(LocalBackend):
             if make_folder:
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with atomic.locked_folder(path.parent):
+                for draft in _drafts_beside(path):
+                    draft.unlink()
                 yield path
         except OSError as error:
             raise KmsError(f"cannot change keyring {self._path}: {error.strerror}") from None
@@ -230,6 +246,11 @@ class LocalAdmin(LocalBackend):
 
 def _archive_of(path: Path) -> Path:
     return path.with_name(f"{path.stem}.archive{path.suffix}")
+
+
+def _drafts_beside(path: Path) -> list[Path]:
+    """What a killed command has left. No key that was ever used is only in such a file."""
+    return [draft for draft in map(atomic.draft_of, (path, _archive_of(path))) if os.path.lexists(draft)]
 
 
 def _without(entries: tuple[Entry, ...], kek: Kek) -> tuple[Entry, ...]:

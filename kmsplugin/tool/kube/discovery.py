@@ -117,9 +117,11 @@ def labelled_crds(kube: Kube, selector: str) -> list[Resource]:
     return found
 
 
-def control_plane_nodes(kube: Kube) -> list[str]:
+def control_plane_nodes(kube: Kube) -> dict[str, dict[str, str]]:
+    """Each one's name, and its annotations."""
     listed = pages(kube, "/api/v1/nodes", labelSelector="node-role.kubernetes.io/control-plane")
-    return [item["metadata"]["name"] for page in listed for item in page["items"] or ()]
+    nodes = (item["metadata"] for page in listed for item in page["items"] or ())
+    return {node["name"]: node.get("annotations") or {} for node in nodes}
 
 
 def _roots(kube: Kube) -> Iterator[tuple[str, str]]:

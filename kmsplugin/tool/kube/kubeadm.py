@@ -1,11 +1,13 @@
 """kubeadm's ClusterConfiguration, from which `kubeadm upgrade` and `kubeadm join` make an apiserver's manifest."""
 
 import copy
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kmsplugin.daemon.errors import KmsError
+from kmsplugin.daemon.files import read_text
 from kmsplugin.tool import goyaml
 from kmsplugin.tool.kube.client import ApiError, Kube
 from kmsplugin.tool.node.flags import FlagChanges
@@ -34,6 +36,15 @@ class ClusterConfiguration:
         if not isinstance(document, dict) or document.get("kind") != _KEY:
             raise KmsError(f"{NAME} holds no {_KEY}")
         return cls(document, found["metadata"]["resourceVersion"])
+
+    @classmethod
+    def from_file(cls, path: Path) -> "ClusterConfiguration | None":
+        """The one among a file's several documents."""
+        for text in re.split(r"(?m)^---[ \t]*$", read_text(path, "kubeadm's config", KmsError)):
+            document = goyaml.lenient(text.encode(), path) if text.strip() else None
+            if isinstance(document, dict) and document.get("kind") == _KEY:
+                return cls(document, "")
+        return None
 
     @property
     def settings(self) -> ApiserverSettings:

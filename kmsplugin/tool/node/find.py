@@ -1,11 +1,10 @@
-"""Finds this node's apiserver: from a manifest, from k3s's files, or among the running processes."""
+"""Finds this node's apiserver: from a manifest, from the files of k3s or RKE2, or among the running processes."""
 
 import contextlib
 import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 from kmsplugin.daemon.address import SocketAddress
 from kmsplugin.daemon.errors import ConfigError
@@ -13,15 +12,13 @@ from kmsplugin.tool.encryption import document
 from kmsplugin.tool.encryption.endpoint import socket_of
 from kmsplugin.tool.encryption.validation import ApiserverOptions
 from kmsplugin.tool.node import processes
-from kmsplugin.tool.node.k3s import CONFIG as K3S_CONFIG
-from kmsplugin.tool.node.k3s import read_k3s
 from kmsplugin.tool.node.manifest import read_manifest
 from kmsplugin.tool.node.processes import Process
+from kmsplugin.tool.node.rancher import Distribution
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG, TRUE, ApiserverSettings
 
+KUBESPRAYS_CONFIG, KUBESPRAYS_FILE = "kubeadm-config.yaml", "secrets_encryption.yaml"
 _KUBEADM = Path("/etc/kubernetes/manifests/kube-apiserver.yaml")
-_RKE2 = Path("/var/lib/rancher/rke2/agent/pod-manifests/kube-apiserver.yaml")
-_RKE2_KUBECONFIG = Path("/etc/rancher/rke2/rke2.yaml")
 
 
 @dataclass(frozen=True)
@@ -68,22 +65,30 @@ def _from_files(manifest: Path | None) -> ApiserverSettings | None:
     if manifest is not None:
         return _from_manifest(manifest)
     # A user who may not read these files gets by with flags, as on any other machine.
-    for path in (_KUBEADM, _RKE2):
+    for path in (_KUBEADM, _KUBEADM.with_suffix(".manifest")):
         if os.access(path, os.R_OK):
             return _from_manifest(path)
     try:
-        return read_k3s() if os.geteuid() == 0 or os.access(K3S_CONFIG, os.R_OK) else None
-    except PermissionError:
+        return next(filter(None, (each.settings() for each in Distribution.installed())), None)
+    except (PermissionError, ConfigError):
+        if os.geteuid() == 0:
+            raise
         return None
 
 
 def _from_manifest(path: Path) -> ApiserverSettings:
-    maker: Literal["rke2", "kubeadm"] = "rke2" if path.parent.name == _RKE2.parent.name else "kubeadm"
-    return replace(read_manifest(path, _kubeconfig_beside(path)), maker=maker)
+    settings, above = read_manifest(path, _kubeconfig_beside(path)), path.absolute().parent.parent
+    if path.parent.name == "pod-manifests":
+        return replace(settings, maker="rke2", kubeconfig=Distribution("rke2").folder / "rke2.yaml")
+    if settings.maker == "kops" or path.suffix == ".manifest":
+        return replace(settings, maker="kops")
+    if (above / KUBESPRAYS_CONFIG).exists() or settings.flags.get(ENCRYPTION_FLAG, "").endswith(KUBESPRAYS_FILE):
+        return replace(settings, maker="kubespray")
+    return replace(settings, maker="kubeadm")
 
 
 def _kubeconfig_beside(manifest: Path) -> Path:
-    return _RKE2_KUBECONFIG if manifest == _RKE2 else manifest.absolute().parent.parent / "admin.conf"
+    return manifest.absolute().parent.parent / "admin.conf"
 
 
 def _runs(process: Process, settings: ApiserverSettings) -> bool:

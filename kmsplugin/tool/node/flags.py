@@ -1,18 +1,22 @@
 """The flags and mounts with which an apiserver reaches its EncryptionConfiguration and the daemon's socket."""
 
 import contextlib
+import os
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kmsplugin.daemon.address import SocketAddress
-from kmsplugin.tool import goyaml
 from kmsplugin.tool.encryption.endpoint import socket_of
-from kmsplugin.tool.node.find import Node
+from kmsplugin.tool.node.find import KUBESPRAYS_FILE, Node
+from kmsplugin.tool.node.rancher import Distribution
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG, RELOAD_FLAG, ApiserverSettings, Mount
 
 _SOCKET_VOLUME, _FILE_VOLUME = "kmsplugin", "kmsplugin-config"
 _KUBEADMS_OWN_VOLUME = "k8s-certs"
+# The files that k3s and RKE2, Kubespray and kOps read back or write anew.
+_INSTALLERS_OWN = ("/cred/encryption-config.json", f"/{KUBESPRAYS_FILE}", "/kube-apiserver/encryptionconfig.yaml")
 _FLAGS = (ENCRYPTION_FLAG, RELOAD_FLAG)
 
 
@@ -28,20 +32,24 @@ class FlagChanges:
         return bool(self.flags or self.mounts or self.unmounts)
 
 
-def file_for(settings: ApiserverSettings, named: Path | None) -> Path:
-    """The node's file that a rollout changes: the one in use, if the apiserver would see it being replaced."""
-    in_use, flag = settings.file_of(ENCRYPTION_FLAG), settings.flags.get(ENCRYPTION_FLAG, "")
-    # A file that is mounted on its own stays the old one, and k3s and RKE2 write theirs anew.
-    alone = (mount := settings.mount_of(flag)) is not None and mount.host == in_use
-    if in_use and not alone and in_use.parts[-2:] != ("cred", "encryption-config.json"):
+def file_for(settings: ApiserverSettings, named: Path | None, *, keep_in_use: bool = False) -> Path:
+    """The node's file that a rollout changes: the one in use, if we may replace it and the apiserver would notice."""
+    in_use = settings.file_of(ENCRYPTION_FLAG)
+    if in_use and not (_mounted_alone(settings) or keep_in_use or str(in_use).endswith(_INSTALLERS_OWN)):
         return in_use
     if named and named.absolute() != in_use:
         return named.absolute()
-    if settings.maker in ("k3s", "rke2"):
-        return Path("/etc/rancher", settings.maker, "kmsplugin-encryption.yaml")
+    if settings.maker == "k3s" or settings.maker == "rke2":
+        return Distribution(settings.maker).encryption_file
     folder = settings.files[0].absolute().parent.parent if settings.files else Path("/etc/kubernetes")
     usual = folder / "enc/encryption.yaml"
     return usual.with_name("kmsplugin.yaml") if usual == in_use else usual
+
+
+def _mounted_alone(settings: ApiserverSettings) -> Path | None:
+    """The EncryptionConfiguration, if its mount is of the file itself. A pod keeps such a file when it is replaced."""
+    in_use, mount = settings.file_of(ENCRYPTION_FLAG), settings.mount_of(settings.flags.get(ENCRYPTION_FLAG, ""))
+    return in_use if mount and mount.host == in_use else None
 
 
 def socket_for(settings: ApiserverSettings, daemon: SocketAddress) -> SocketAddress:
@@ -92,33 +100,18 @@ def flags_to_keep(settings: ApiserverSettings, daemon: SocketAddress) -> FlagCha
     )
 
 
-def instructions_for(settings: ApiserverSettings, change: FlagChanges) -> str:
-    """The exact lines for an operator, where the settings cannot be edited."""
-    flags = [f"{name}={value}" for name, value in change.flags.items() if value is not None]
-    gone = [f"--{name}" for name, value in change.flags.items() if value is None]
-    if gone or change.unmounts:
-        volumes = (f"the volume {name}" for name in change.unmounts)
-        return f"take {', '.join([*gone, *volumes])} out of {settings.source}, and restart the apiserver"
-    if settings.maker in ("k3s", "rke2"):
-        lines = {"kube-apiserver-arg+": flags}
-        if change.mounts:
-            lines["kube-apiserver-extra-mount+"] = [f"{each.host}:{each.inside}" for each in change.mounts]
-        unit = "k3s" if settings.maker == "k3s" else "rke2-server"
-        place = f"/etc/rancher/{settings.maker}/config.yaml.d/kmsplugin.yaml"
-        text = "".join(
-            f"\n{name}:" + "".join(f"\n- {goyaml.dump([each])[2:-1]}" for each in lines[name]) for name in lines
-        )
-        return f"add these lines to {place}, and run `systemctl restart {unit}`, on one server at a time:{text}"
-    text = "".join(f"\n--{flag}" for flag in flags) + "".join(f"\na mount of {each.host}" for each in change.mounts)
-    return f"give the apiserver this, beside what {settings.source} has, and restart it:{text}"
-
-
 def mount_problems(node: Node, daemon: SocketAddress, endpoints: list[str]) -> Iterator[tuple[str, str]]:
     """Each problem with its fix. `endpoints` are those of the providers that mean the daemon."""
     settings = node.settings
     file = settings.flags.get(ENCRYPTION_FLAG)
     if file and settings.host_path(file) is None:
         yield f"{settings.source} does not mount {file}", _mount(Path(file).parent)
+    elif (alone := _mounted_alone(settings)) and node.process and not _sees(node.process.pid, str(file), alone):
+        yield (
+            f"{alone} is mounted on its own, and the running apiserver does not see it as it is now",
+            "run `kmsplugin enable`, which mounts a folder in its place",
+        )
+    yield from access_problems(settings, settings.file_of(ENCRYPTION_FLAG), daemon if endpoints else None)
     if daemon.abstract:
         return
     socket = Path(daemon.name)
@@ -139,6 +132,36 @@ def mount_problems(node: Node, daemon: SocketAddress, endpoints: list[str]) -> I
                 f"the running apiserver does not see {socket}; was its folder made again since it started?",
                 "restart the apiserver",
             )
+
+
+def access_problems(
+    settings: ApiserverSettings, file: Path | None, daemon: SocketAddress | None
+) -> Iterator[tuple[str, str]]:
+    """For an apiserver that does not run as root. Each problem comes with its fix."""
+
+    def lacks(path: Path, right: int) -> bool:
+        with contextlib.suppress(OSError):
+            info = path.stat()
+            shift = 6 if info.st_uid == settings.user else 3 if info.st_gid in settings.groups else 0
+            return info.st_mode >> shift & right != right
+        return False
+
+    if not settings.user:
+        return
+    who, group = f"the apiserver runs as user {settings.user}, who may not", settings.groups[0]
+    if file and (lacks(file, os.R_OK) or lacks(file.parent, os.X_OK)):
+        paths = shlex.join([str(file.parent), str(file)])
+        yield f"{who} read {file}", f"run `chgrp {group} {paths} && chmod g+rX {paths}`"
+    if (
+        daemon
+        and not daemon.abstract
+        and (lacks(Path(daemon.name), os.W_OK) or lacks(Path(daemon.name).parent, os.X_OK))
+    ):
+        yield (
+            f"{who} use the socket {daemon}",
+            f"set socket_group = {group} in the daemon's config, give the socket's folder mode 755, and restart the "
+            "daemon; docs/install.md has the drop-in that its unit needs for that",
+        )
 
 
 def _mount(folder: Path) -> str:

@@ -18,7 +18,7 @@ from kmsplugin.tool.node.manifest import parse_manifest
 
 
 def edited(data: bytes, path: Path, change: FlagChanges) -> bytes | None:
-    """None if it is not laid out as kubeadm writes it, as with JSON or a shell's command line."""
+    """None if it is not laid out as kubeadm writes it, as with JSON, or a wrapper before the program."""
     try:
         pod = _Text(data, path)
         containers = pod.document["spec"]["containers"]
@@ -28,6 +28,9 @@ def edited(data: bytes, path: Path, change: FlagChanges) -> bytes | None:
             for field in ("command", "args")
             if any(str(word).startswith("--etcd-servers") for word in container.get(field) or ())
         )
+        program = (containers[at].get("command") or ["kube-apiserver"])[0]
+        if Path(program).name != "kube-apiserver":
+            return None
         flags, mounts = (("spec", "containers", at, field) for field in (words, "volumeMounts"))
         volumes = ("spec", "volumes")
         for name, value in change.flags.items():

@@ -31,7 +31,7 @@ def running() -> Iterator[Process]:
             program = "kube-apiserver" if Path(words[0]).name == "kube-apiserver" else program.strip()
             # Any user can start a process by such a name, and so would choose the etcd that vouches for a key.
             if program in ("kube-apiserver", "k3s-server") and folder.stat().st_uid in (0, os.geteuid()):
-                ticks = int((folder / "stat").read_text().rpartition(")")[2].split()[19])
+                ticks = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[19])
                 started = int(_boot_time()) + ticks / os.sysconf("SC_CLK_TCK")
                 yield Process(int(folder.name), program, started, _settings(folder, words), _shares(folder, "net"))
 

@@ -37,7 +37,10 @@ class ApiserverSettings:
     folder: Path = Path("/")  # Where its relative paths start.
     files: tuple[Path, ...] = ()  # Those that the settings were read from.
     kubeconfig: Path | None = None  # The node's own, which may not exist.
-    maker: Literal["kubeadm", "rke2", "k3s", "other"] = "other"
+    # What makes these settings anew. Only a manifest that plain kubeadm made is ours to edit.
+    maker: Literal["kubeadm", "kubespray", "cluster-api", "kops", "rke2", "k3s", "other"] = "other"
+    user: int = 0  # The ids that a manifest runs it under.
+    groups: tuple[int, ...] = ()
 
     @property
     def reloads(self) -> bool:

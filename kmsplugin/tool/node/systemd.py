@@ -35,4 +35,4 @@ def enable() -> None:
 
 
 def _systemctl(*arguments: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(["systemctl", *arguments, _NAME], capture_output=True, text=True, errors="replace")
+    return subprocess.run(["systemctl", *arguments, _NAME], capture_output=True, encoding="utf-8", errors="replace")

@@ -39,12 +39,23 @@ class KVStub:
                 request_serializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.RangeRequest.SerializeToString,
                 response_deserializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.RangeResponse.FromString,
                 _registered_method=True)
+        self.Compact = channel.unary_unary(
+                '/etcdserverpb.KV/Compact',
+                request_serializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.CompactionRequest.SerializeToString,
+                response_deserializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.CompactionResponse.FromString,
+                _registered_method=True)
 
 
 class KVServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Range(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Compact(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -57,6 +68,11 @@ def add_KVServicer_to_server(servicer, server):
                     servicer.Range,
                     request_deserializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.RangeRequest.FromString,
                     response_serializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.RangeResponse.SerializeToString,
+            ),
+            'Compact': grpc.unary_unary_rpc_method_handler(
+                    servicer.Compact,
+                    request_deserializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.CompactionRequest.FromString,
+                    response_serializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.CompactionResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -86,6 +102,33 @@ class KV:
             '/etcdserverpb.KV/Range',
             kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.RangeRequest.SerializeToString,
             kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.RangeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Compact(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/etcdserverpb.KV/Compact',
+            kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.CompactionRequest.SerializeToString,
+            kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.CompactionResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -183,12 +226,23 @@ class MaintenanceStub:
                 request_serializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.StatusRequest.SerializeToString,
                 response_deserializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.StatusResponse.FromString,
                 _registered_method=True)
+        self.Defragment = channel.unary_unary(
+                '/etcdserverpb.Maintenance/Defragment',
+                request_serializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.DefragmentRequest.SerializeToString,
+                response_deserializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.DefragmentResponse.FromString,
+                _registered_method=True)
 
 
 class MaintenanceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Status(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Defragment(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -201,6 +255,11 @@ def add_MaintenanceServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.StatusRequest.FromString,
                     response_serializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.StatusResponse.SerializeToString,
+            ),
+            'Defragment': grpc.unary_unary_rpc_method_handler(
+                    servicer.Defragment,
+                    request_deserializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.DefragmentRequest.FromString,
+                    response_serializer=kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.DefragmentResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -230,6 +289,33 @@ class Maintenance:
             '/etcdserverpb.Maintenance/Status',
             kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.StatusRequest.SerializeToString,
             kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.StatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Defragment(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/etcdserverpb.Maintenance/Defragment',
+            kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.DefragmentRequest.SerializeToString,
+            kmsplugin_dot_tool_dot_rpc_dot_etcd__pb2.DefragmentResponse.FromString,
             options,
             channel_credentials,
             insecure,

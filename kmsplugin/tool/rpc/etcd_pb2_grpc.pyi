@@ -32,11 +32,13 @@ class KVStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> KVAsyncStub: ...
     Range: _grpc.UnaryUnaryMultiCallable[_etcd_pb2.RangeRequest, _etcd_pb2.RangeResponse]
+    Compact: _grpc.UnaryUnaryMultiCallable[_etcd_pb2.CompactionRequest, _etcd_pb2.CompactionResponse]
 
 @_typing.type_check_only
 class KVAsyncStub(KVStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Range: _aio.UnaryUnaryMultiCallable[_etcd_pb2.RangeRequest, _etcd_pb2.RangeResponse]  # type: ignore[assignment]
+    Compact: _aio.UnaryUnaryMultiCallable[_etcd_pb2.CompactionRequest, _etcd_pb2.CompactionResponse]  # type: ignore[assignment]
 
 class KVServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -45,6 +47,13 @@ class KVServicer(metaclass=_abc_1.ABCMeta):
         request: _etcd_pb2.RangeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_etcd_pb2.RangeResponse, _abc.Awaitable[_etcd_pb2.RangeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Compact(
+        self,
+        request: _etcd_pb2.CompactionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_etcd_pb2.CompactionResponse, _abc.Awaitable[_etcd_pb2.CompactionResponse]]: ...
 
 def add_KVServicer_to_server(servicer: KVServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
@@ -76,11 +85,13 @@ class MaintenanceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> MaintenanceAsyncStub: ...
     Status: _grpc.UnaryUnaryMultiCallable[_etcd_pb2.StatusRequest, _etcd_pb2.StatusResponse]
+    Defragment: _grpc.UnaryUnaryMultiCallable[_etcd_pb2.DefragmentRequest, _etcd_pb2.DefragmentResponse]
 
 @_typing.type_check_only
 class MaintenanceAsyncStub(MaintenanceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Status: _aio.UnaryUnaryMultiCallable[_etcd_pb2.StatusRequest, _etcd_pb2.StatusResponse]  # type: ignore[assignment]
+    Defragment: _aio.UnaryUnaryMultiCallable[_etcd_pb2.DefragmentRequest, _etcd_pb2.DefragmentResponse]  # type: ignore[assignment]
 
 class MaintenanceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -89,6 +100,13 @@ class MaintenanceServicer(metaclass=_abc_1.ABCMeta):
         request: _etcd_pb2.StatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_etcd_pb2.StatusResponse, _abc.Awaitable[_etcd_pb2.StatusResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Defragment(
+        self,
+        request: _etcd_pb2.DefragmentRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_etcd_pb2.DefragmentResponse, _abc.Awaitable[_etcd_pb2.DefragmentResponse]]: ...
 
 def add_MaintenanceServicer_to_server(servicer: MaintenanceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

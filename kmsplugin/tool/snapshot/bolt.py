@@ -7,7 +7,7 @@ import functools
 import os
 import struct
 from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import IO, NamedTuple
 
 from kmsplugin.tool.snapshot.revisions import BadSnapshot
 
@@ -35,14 +35,17 @@ class Element(NamedTuple):
     is_bucket: bool
 
 
-def is_bolt(file: BinaryIO) -> bool:
-    return any(os.pread(file.fileno(), 4, start + _HEADER.size) == _MAGIC for start in (0, *_PAGE_SIZES))
+def declared_size(head: bytes) -> int | None:
+    """From a file's first bytes. None if it is no bbolt file, and 0 if its headers are damaged."""
+    headers = [head[start + _HEADER.size :][: _META.size] for start in (0, *_PAGE_SIZES)]
+    sizes = (meta.pages * meta.page_size for meta in map(_parse_meta, headers) if meta)
+    return max(sizes, default=0) if any(each.startswith(_MAGIC) for each in headers) else None
 
 
 class Bolt:
     """The file as of its newest valid header."""
 
-    def __init__(self, file: BinaryIO, size: int) -> None:
+    def __init__(self, file: IO[bytes], size: int) -> None:
         self._descriptor = file.fileno()
         first = self._meta(0)
         later = (self._meta(start) for start in ([first.page_size] if first else _PAGE_SIZES))
@@ -115,12 +118,15 @@ class Bolt:
         return os.pread(self._descriptor, (1 + more) * self.page_size, number * self.page_size) if more else page
 
     def _meta(self, start: int) -> _Meta | None:
-        data = os.pread(self._descriptor, _META.size, start + _HEADER.size)
-        if len(data) < _META.size:
-            return None
-        magic, version, page_size, _, root, _, freelist, pages, transaction, checksum = _META.unpack(data)
-        sound = (magic, version, checksum) == (_MAGIC, 2, _fnv(data[:-8])) and page_size in _PAGE_SIZES and pages > 2
-        return _Meta(transaction, page_size, root, freelist, pages) if sound else None
+        return _parse_meta(os.pread(self._descriptor, _META.size, start + _HEADER.size))
+
+
+def _parse_meta(data: bytes) -> _Meta | None:
+    if len(data) < _META.size:
+        return None
+    magic, version, page_size, _, root, _, freelist, pages, transaction, checksum = _META.unpack(data)
+    sound = (magic, version, checksum) == (_MAGIC, 2, _fnv(data[:-8])) and page_size in _PAGE_SIZES and pages > 2
+    return _Meta(transaction, page_size, root, freelist, pages) if sound else None
 
 
 def _altered(sign: str) -> BadSnapshot:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import BinaryIO, Self
+from typing import IO, Self
 
 from google.protobuf.message import DecodeError
 
@@ -27,7 +27,7 @@ _OVERLAP = 2048
 class EtcdFile:
     """As a context, it works out the checksum while the file is being read, and raises on leaving if that is wrong."""
 
-    def __init__(self, file: BinaryIO, *, zipped: bool) -> None:
+    def __init__(self, file: IO[bytes], *, zipped: bool) -> None:
         self._descriptor = file.fileno()
         self.size = os.fstat(self._descriptor).st_size
         self._has_digest = self.size % _SECTOR == _DIGEST_SIZE

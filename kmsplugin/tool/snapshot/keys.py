@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kmsplugin.daemon.errors import BadCiphertext, KmsError, Unavailable, UnknownKey
 from kmsplugin.daemon.formats.envelope import WrappedDek
+from kmsplugin.tool.checks.facts import ThisNode
 from kmsplugin.tool.encryption import document
 from kmsplugin.tool.encryption.rules import EncryptionFile
 from kmsplugin.tool.encryption.validation import ApiserverOptions
@@ -26,6 +27,14 @@ class BackupKeys:
             data, lenient = document.read_bytes(encryption_config), ApiserverOptions(kms_v1=True)
             self._file = EncryptionFile.parse(data, encryption_config, lenient, lambda endpoint: True)
         self.opener = Opener(self._unwrap, self._file.keys if self._file else None)
+
+    @property
+    def node(self) -> ThisNode:
+        """A node whose apiserver has the EncryptionConfiguration, if one was given."""
+        return ThisNode(str(self._file.path), self._file.rules) if self._file else ThisNode()
+
+    def readers_of(self, resource: Resource) -> Sequence[Provider]:
+        return self._file.rules.readers(resource) if self._file else ()
 
     def providers_of(self, resource: Resource) -> list[Provider]:
         """All of the file's, whatever rule they are in: a resource may have changed rules since the backup."""

@@ -1,14 +1,17 @@
 """kine's SQLite file, in which k3s keeps a cluster that has no etcd."""
 
 import contextlib
+import os
 import shutil
 import sqlite3
 import struct
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
-from kmsplugin.tool.snapshot.revisions import BadSnapshot, Leftovers, Write
+from kmsplugin.tool.snapshot import sqlite_log
+from kmsplugin.tool.snapshot.revisions import BadSnapshot, Leftovers, Write, room_explained
 
 MAGIC = b"SQLite format 3\0"
 # A row also carries the value before it, which counts where that value's own row has been compacted away.
@@ -29,7 +32,7 @@ class KineFile:
 
     kind = "kine's SQLite file"
 
-    def __init__(self, database: sqlite3.Connection, size: int, *, has_log: bool) -> None:
+    def __init__(self, database: sqlite3.Connection, size: int, *, has_log: bool, unfinished: bool) -> None:
         self._database = database
         self.size = size
         self.caveats: tuple[str, ...] = (
@@ -38,6 +41,7 @@ class KineFile:
         self.caveats += (
             () if has_log else ("it has no -wal file beside it; if k3s was running, its last writes are there",)
         )
+        self.caveats += ("its -wal file ends in an unfinished write, which is left out",) * unfinished
         if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'kine' AND type = 'table'").fetchone():
             raise BadSnapshot("is a SQLite database, but not kine's")
         if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):
@@ -59,23 +63,28 @@ class KineFile:
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[KineFile]:
-    log, size = log_of(path), path.stat().st_size
-    has_log = log.exists()
+def opened(file: IO[bytes], log: IO[bytes] | None) -> Iterator[KineFile]:
+    """SQLite gets a private copy with the log applied.
+
+    It opens files only by name, so it opens this one while empty.
+    """
+    size = os.fstat(file.fileno()).st_size
+    if not (log and os.fstat(log.fileno()).st_size) and size < (whole := declared_size(os.pread(file.fileno(), 32, 0))):
+        raise BadSnapshot(f"is cut short: it has {size:,} of {whole:,} bytes")
     with contextlib.ExitStack() as stack:
-        if has_log and log.stat().st_size:
-            # SQLite cannot read a log without writing beside it, so it gets a private copy of both files.
-            copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "state.db")
-            shutil.copyfile(path, copy)
-            shutil.copyfile(log, log_of(copy))
-            address = copy.as_uri()
-        else:
-            _refuse_if_cut(path, size)
-            address = f"{path.resolve().as_uri()}?immutable=1"
         try:
-            database = stack.enter_context(contextlib.closing(sqlite3.connect(address, uri=True)))
+            with tempfile.NamedTemporaryFile() as named:
+                copy = stack.enter_context(Path(named.name).open("r+b"))
+                address = f"{Path(named.name).as_uri()}?mode=ro&nolock=1"
+                database = stack.enter_context(contextlib.closing(sqlite3.connect(address, uri=True)))
+            with room_explained():
+                file.seek(0)
+                shutil.copyfileobj(file, copy)
+                copy.flush()
+                unfinished = sqlite_log.apply(log, copy) if log else False
+                os.pwrite(copy.fileno(), b"\1\1", 18)  # Or SQLite would look for a log beside the name that is gone.
             database.execute("PRAGMA trusted_schema = OFF")
-            yield KineFile(database, size, has_log=has_log)
+            yield KineFile(database, size, has_log=log is not None, unfinished=unfinished)
         except (sqlite3.Error, UnicodeDecodeError) as error:
             foreign = "no such column" in str(error)
             raise BadSnapshot(
@@ -83,8 +92,6 @@ def opened(path: Path) -> Iterator[KineFile]:
             ) from None
 
 
-def _refuse_if_cut(path: Path, size: int) -> None:
-    with path.open("rb") as file:
-        page_size, pages = struct.unpack(">H10xI", file.read(32)[16:].ljust(16, b"\xff"))
-    if size < (whole := pages * (65536 if page_size == 1 else page_size)):
-        raise BadSnapshot(f"is cut short: it has {size:,} of {whole:,} bytes")
+def declared_size(head: bytes) -> int:
+    page_size, pages = struct.unpack(">H10xI", head[16:32].ljust(16, b"\1"))
+    return int(pages * (65536 if page_size == 1 else page_size))

@@ -1,5 +1,8 @@
 """The history that a snapshot holds, whichever file it came from."""
 
+import contextlib
+import errno
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -7,6 +10,17 @@ from typing import NamedTuple, Protocol
 
 class BadSnapshot(Exception):
     """Its text goes after the file's name."""
+
+
+@contextlib.contextmanager
+def room_explained() -> Iterator[None]:
+    """For writing to a temporary file."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise BadSnapshot(f"does not fit in {tempfile.gettempdir()}; set TMPDIR to a larger folder") from None
 
 
 class Write(NamedTuple):

@@ -1,8 +1,10 @@
 """A keyring sealed to a TPM: useless without it, and never lost with it."""
 
 import base64
+import itertools
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -17,10 +19,12 @@ from hypothesis import strategies as st
 
 from kmsplugin.daemon.address import SocketAddress
 from kmsplugin.daemon.backends.local import sealed, tpm
+from kmsplugin.daemon.backends.local.keyring import Entry, Keyring
 from kmsplugin.daemon.backends.recovery import read_key
 from kmsplugin.daemon.errors import Unavailable
 from kmsplugin.tool.client import DaemonClient
 from tests.harness import decoder
+from tests.harness.cluster import follow
 from tests.harness.kube import contents
 from tests.harness.plugin import DEK, cli, healthz, save_secret
 from tests.harness.processes import require_root, tool, wait_until
@@ -257,6 +261,53 @@ def test_sealing_killed_at_any_step_loses_no_key(new_node):
         if code != -signal.SIGKILL:
             break
     assert code == 0 and step > 8 and all(each.sealed for each in rings)
+
+
+def test_a_killed_command_leaves_no_key_in_the_clear_that_sealing_would_miss(new_node, folder):
+    node = new_node()
+    node.run("key", "init")
+    cli("recovery-key", folder / "key", "--shares", "2/2")
+    before, join = sorted(folder.iterdir()), [f"--join={folder}/key.{number}" for number in (1, 2)]
+    for step in itertools.count():
+        code = subprocess.run(
+            [sys.executable, "-c", KILLED, str(step), "recovery-key", folder / "whole", *join]
+        ).returncode
+        (folder / "whole").unlink(missing_ok=True)
+        assert sorted(folder.iterdir()) == before
+        if code != -signal.SIGKILL:
+            break
+    killed_at_fsync = KILLED.replace('"unlink", "fdopen", "fchmod", "fsync", "replace"', '"fsync",')
+    subprocess.run([sys.executable, "-c", killed_at_fsync, "0", "key", "rotate", "--config", node.config])
+    assert not list(node.folder.glob(".*")) and len(ids(node)) == 1
+
+    # As an earlier release leaves it.
+    draft = Path(shutil.copy(node.keyring, node.folder / ".keyring.archive.json.new"))
+    follow(findings(node, "warning"), "rm ")
+    assert not draft.exists()
+    shutil.copy(node.keyring, draft)
+    node.run("key", "seal")
+    assert not draft.exists()
+
+
+def test_sealing_that_runs_out_of_room_says_how_far_it_came(new_node):
+    node, entries = new_node(), [Entry.generate(version) for version in range(1, 80)]
+    save_secret(archive := node.folder / "keyring.archive.json", Keyring(tuple(entries[:1]), None).encode().decode())
+    save_secret(node.keyring, Keyring(tuple(entries[1:]), 2).encode().decode())
+    said = node.run("key", "seal", code=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000)))
+    assert "archive.json is sealed, and this file is as it was" in said.stderr
+    assert is_sealed(archive) and not is_sealed(node.keyring)
+    follow(said.stderr, "key seal", config=node.config)
+    assert is_sealed(node.keyring)
+
+
+def test_a_tpm_that_is_out_of_sessions_gets_advice_that_frees_them(node):
+    start_session = bytes.fromhex("8001 0000002b 00000176 40000007 40000007 0010" + "00" * 16 + "0000 00 0010 000b")
+    for _ in range(4):
+        subprocess.run([tool("tpm2_send")], input=start_session, env=node.chip.env, capture_output=True, check=True)
+    advice = findings(node, "failure")
+    assert "no room for another session" in advice and "restore" not in advice
+    follow(advice, "tpm2_flushcontext", env=node.chip.env)
+    assert ids(node)
 
 
 def test_doctor_sees_a_recovery_key_that_has_not_reached_the_file_or_no_longer_opens_it(node, folder, recovery):

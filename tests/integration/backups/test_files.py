@@ -19,6 +19,7 @@ from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.snapshot.reader import open_snapshot
 from tests.harness.kube import stored_value
 from tests.harness.plugin import COMMAND, cli
+from tests.harness.processes import run
 
 
 def current(path):
@@ -75,10 +76,12 @@ def test_after_any_history_it_reads_what_etcd_holds(etcd, folder, seed):
 
     expected, member = etcd.values("/"), etcd.folder / "data/member/snap/db"
     assert current(zipped(folder / "zip", (folder / "3.db").read_bytes())) == expected
-    assert "a running etcd has it open" in problem(member)
+    assert "is still changing" in problem(member) and "is still changing" in problem(etcd.folder / "data")
     etcd.process.signal(signal.SIGTERM)
     etcd.process.popen.wait(30)
-    assert current(member) == expected
+    assert current(member) == current(etcd.folder / "data") == expected
+    run("tar", "czf", folder / "data.tgz", "-C", etcd.folder, "data")
+    assert current(folder / "data.tgz") == expected
 
 
 def test_a_snapshot_that_is_cut_or_altered_anywhere_is_refused(backup, folder):
@@ -139,13 +142,13 @@ def test_a_foreign_file_is_named_for_what_it_is(backup, folder):
     for data, cause in (
         (b"", "is empty"),
         (b"apiVersion: v1\n", "is not an etcd snapshot"),
-        (b"\x1f\x8b" + bytes(99), "is compressed with gzip"),
+        (b"\x1f\x8b" + bytes(99), "cannot be unpacked"),
         ((folder / "other.db").read_bytes(), "not kine's"),
         (whole[:-32].replace(b"meta", b"mete"), "not etcd's"),
-        (zipped(folder / "zip", whole, whole).read_bytes(), "a zip of 2 files"),
-        (zipped(folder / "zip", bytes(1 << 20)).read_bytes(), "not of an etcd snapshot"),
-        (packed[: len(packed) // 2], "a zip that is cut short"),
-        (packed[:-200] + bytes([packed[-200] ^ 1]) + packed[-199:], "a zip that has been altered"),
+        (zipped(folder / "zip", whole, whole).read_bytes(), "holds 2 snapshots: on-demand-0, on-demand-1"),
+        (zipped(folder / "zip", bytes(1 << 20)).read_bytes(), "holds none"),
+        (packed[: len(packed) // 2], "is cut short"),
+        (packed[:-200] + bytes([packed[-200] ^ 1]) + packed[-199:], "altered"),
     ):
         (folder / "file").write_bytes(data)
         assert cause in problem(folder / "file")
@@ -153,8 +156,6 @@ def test_a_foreign_file_is_named_for_what_it_is(backup, folder):
         archive.writestr("snapshot", whole)
         archive.filelist[0].file_size = 17 << 30
     assert "more than the limit of 16 GiB" in problem(folder / "bomb")
-    os.mkfifo(folder / "pipe")
-    assert "not a regular file" in problem(folder / "pipe") and "not a regular file" in problem(folder)
     assert "holds nothing under /own/" in cli("snapshot", "keys", backup, "--etcd-prefix", "own", code=1).stderr
 
 

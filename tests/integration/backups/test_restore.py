@@ -76,11 +76,12 @@ def test_one_command_brings_an_object_back_after_its_key_has_retired_or_been_des
     assert f"A restore needs {old}." in cli("snapshot", "keys", backup).stdout
     assert "or its archive" in plugin.run("snapshot", "verify", backup, code=1).stdout
     plugin.run("snapshot", "verify", folder / "later.db")
+    run("gzip", "--keep", backup)
     assert "OK: every" in shell(blocks("What to keep")[0], plugin.folder)
 
     env = {"KUBECONFIG": str(api.kubeconfig()[1]), "HOME": str(folder)}
     api.send("DELETE", password)
-    assert "db-password" in shell(blocks("Restore one object")[0], plugin.folder, env)
+    assert "db-password" in shell(blocks("Get objects back")[0], plugin.folder, env)
     assert essence(api, password) == before[password]
     assert "ownerReferences" not in api.send("GET", password)["metadata"]
 
@@ -101,7 +102,7 @@ def test_one_command_brings_an_object_back_after_its_key_has_retired_or_been_des
     for command in (("keys", backup), ("list", backup), ("verify", backup, *shares)):
         assert all("the-plain-content" not in cli("snapshot", *command, *more).stdout for more in ((), ("--json",)))
     for wrong, cause in (
-        (("secret", "large"), "did you mean secrets?"),
+        (("secrts", "large"), "did you mean secrets?"),
         (("secrets", "db-password"), "there is one in shop"),
         (("namespaces", "shop"), "--raw gives its bytes"),
     ):
@@ -142,11 +143,11 @@ def test_old_plaintext_shows_until_it_is_compacted_and_defragmented(daemon, etcd
     assert (plain, cbc, in_the_bytes) == (30, 1, True)
     assert "Old plaintext stays" in cli("snapshot", "keys", folder / "rewritten.db").stdout
     api.kill()
-    (script,) = blocks("Old plaintext")
-    shell(script.splitlines()[0], folder, etcd.env)
+    etcd.compact()
     assert look("compacted.db") == (0, 0, True, True)
-    etcd.put("/one/more", b"write")
-    shell(script, folder, etcd.env)
+    daemon.run(
+        "scrub", *etcd.flags, "--encryption-config", api.encryption_config, "--data-dir", etcd.folder / "data", code=3
+    )
     assert look("clean.db") == (0, 0, False, False)
 
 
@@ -176,6 +177,7 @@ def test_a_whole_cluster_comes_back_on_a_new_machine_with_a_key_that_has_retired
     )
     old.kubectl("create", "secret", "generic", "one", "--from-literal=value=kept")
     run(tool("etcdctl"), "snapshot", "save", old.plugin.folder / "backup.db", env=old.etcdctl_env)
+    run("gzip", old.plugin.folder / "backup.db")
     old.run("rotate-keys")
     old.run("key", "retire", "1")
     old.kill()

@@ -39,7 +39,9 @@ CHOICES = {
         *("${ENCRYPTION_KEY}", SECRET.rstrip("="), SECRET + "=", f'"{SECRET}\\n"', f'" {SECRET}"', '""', "null"),
         *(f'"{SECRET[:9]}\\r\\n{SECRET[9:]}"', SECRET.replace("c2", "-_"), SECRET[:-2] + "N=", "1" * 32),
     ],
-    "timeout": shlex.split("3 '3' 0s 0 -1s +1s 1m2s .5s 1.s 1d 1S 300µs 0.1ns '3 s' null '' 9999999h s", posix=False),
+    "timeout": shlex.split(
+        "3 '3' 0s 0 -1s +1s 1m2s .5s 1.s 1d 1S 3\u00b5s 0.1ns '3 s' null '' 9999999h s", posix=False
+    ),
     "cachesize": ["0", "100", "-1", "null", "'1'"],
     "apiVersion": ["v1", "v2", "V2", "v3", "null", "''", "2", "apiserver.config.k8s.io/v1beta1"],
     "kind": ["EncryptionConfig", "encryptionconfiguration", "null"],

@@ -37,7 +37,7 @@ def test_the_sysusers_file_makes_the_units_user(folder):
     assert "\nUser=kmsplugin\n" in UNIT.read_text()
 
 
-def test_the_apiserver_accepts_the_static_pod(daemon, new_apiserver):
+def test_the_apiserver_accepts_the_pods_of_the_examples(daemon, new_apiserver):
     api, manifest = new_apiserver(config_for(daemon)), ROOT / "deploy/static-pod.yaml"
     # As the kubelet makes a mirror pod, which may refer to no service account, Secret or ConfigMap.
     pod = yaml.safe_load(manifest.read_text())
@@ -45,6 +45,14 @@ def test_the_apiserver_accepts_the_static_pod(daemon, new_apiserver):
     pod["spec"]["nodeName"] = "node"
     spec = api.send("POST", "/api/v1/namespaces/kube-system/pods?fieldValidation=Strict", pod)["spec"]
     assert "serviceAccountName" not in spec and all("hostPath" in volume for volume in spec["volumes"])
+    talos = list(yaml.safe_load_all((ROOT / "deploy/new-cluster/talos.yaml").read_text()))[-1]["pod"]
+    talos["metadata"]["annotations"], talos["spec"]["nodeName"] = pod["metadata"]["annotations"], "node"
+    api.send(
+        "POST",
+        "/api/v1/namespaces/kube-system/pods?fieldValidation=Strict&dryRun=All",
+        talos | {"metadata": talos["metadata"] | {"name": "talos"}},
+    )
+    api.kubectl("create", "--validate=strict", "-f", ROOT / "deploy/sidecar")
     probe = spec["containers"][0]["livenessProbe"]["exec"]["command"]
     check_flags(" ".join(probe))
     daemon.reload(outage_grace="0s")

@@ -74,6 +74,7 @@ def test_a_lone_node_goes_from_plaintext_to_proven_though_the_command_is_killed(
     done = node.run("enable")
     assert "Stage 3: rewriting secrets" in done.stderr and "Stage 4" in done.stderr and "Done" in done.stdout
     assert cluster.stored().startswith(OURS) and node.restarts == 1
+    assert "write-ahead log holds old values" in node.follow(done.stderr, "kmsplugin scrub", code=3)
     assert "identity" not in (node.etc / "enc/encryption.yaml").read_text()
     assert node.manifest.read_text() == node.manifest_from_cluster()
     assert (node.etc / "kmsplugin/kube-apiserver.yaml.before").read_text() == before

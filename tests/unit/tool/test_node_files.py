@@ -5,9 +5,9 @@ from pathlib import Path
 
 from kmsplugin.daemon.address import SocketAddress
 from kmsplugin.tool.etcd.dialer import EtcdLogin
-from kmsplugin.tool.node.flags import file_for, flags_to_add, instructions_for
-from kmsplugin.tool.node.k3s import read_k3s
+from kmsplugin.tool.node.flags import flags_to_add
 from kmsplugin.tool.node.manifest import read_manifest
+from kmsplugin.tool.node.rancher import Distribution
 
 DAEMON = SocketAddress.parse("/run/kmsplugin/kms.sock", Path("/"))
 
@@ -36,33 +36,16 @@ def test_a_manifests_paths_are_followed_through_its_mounts(folder):
 
 
 def test_k3s_is_found_from_its_files_and_their_drop_ins(folder):
-    config, server = folder / "config.yaml", folder / "data/server"
-    config.write_text(f"data-dir: {folder}/data\nkube-apiserver-arg: [etcd-prefix=/own]\n")
-    assert read_k3s(config) is None
-    (server / "tls").mkdir(parents=True)
-    assert read_k3s(config).etcds == [[f"unix://{server}/kine.sock"]]
-    (server / "db/etcd").mkdir(parents=True)
-    (folder / "config.yaml.d").mkdir()
-    (folder / "config.yaml.d/kms.yaml").write_text("kube-apiserver-arg+: encryption-provider-config=/etc/enc.yaml\n")
-    settings = read_k3s(config)
-    assert settings.etcds == [["https://127.0.0.1:2379"]] and settings.etcd_login.cert == server / "tls/etcd/client.crt"
-    assert settings.flags["etcd-prefix"] == "/own" and settings.file_of("encryption-provider-config") == Path(
-        "/etc/enc.yaml"
-    )
-
-
-def test_the_lines_printed_for_k3s_are_all_that_it_lacks(folder):
-    config, server = folder / "config.yaml", folder / "data/server"
-    config.write_text(f"data-dir: {folder}/data\nkube-apiserver-arg: [etcd-prefix=/own]\n")
-    for name in ("tls", "cred"):
+    k3s, server = Distribution("k3s", folder), folder / "data/server"
+    k3s.drop_in.parent.mkdir(parents=True)
+    (k3s.folder / "config.yaml").write_text(f"data-dir: {folder}/data\nkube-apiserver-arg: [etcd-prefix=/own]\n")
+    assert k3s.settings() is None
+    for name in ("tls", "db/etcd"):
         (server / name).mkdir(parents=True)
-    (server / "cred/encryption-config.json").touch()
-    settings = read_k3s(config)
-    file = file_for(settings, None)
-    assert file == Path("/etc/rancher/k3s/kmsplugin-encryption.yaml")
-    first, _, lines = instructions_for(settings, flags_to_add(settings, file, DAEMON)).partition("\n")
-    assert "/etc/rancher/k3s/config.yaml.d/kmsplugin.yaml" in first and "systemctl restart k3s" in first
-    (folder / "config.yaml.d").mkdir()
-    (folder / "config.yaml.d/kmsplugin.yaml").write_text(lines)
-    settings = read_k3s(config)
-    assert not flags_to_add(settings, file_for(settings, None), DAEMON) and settings.flags["etcd-prefix"] == "/own"
+    (server / "db/etcd/name").touch()
+    assert k3s.settings().etcds == [[f"unix://{server}/kine.sock"]]
+    (server / "db/etcd/member/wal").mkdir(parents=True)
+    k3s.drop_in.write_text(k3s.drop_in_text(k3s.encryption_file, DAEMON))
+    settings = k3s.settings()
+    assert settings.etcds == [["https://127.0.0.1:2379"]] and settings.etcd_login.cert == server / "tls/etcd/client.crt"
+    assert settings.flags["etcd-prefix"] == "/own" and not flags_to_add(settings, k3s.encryption_file, DAEMON)

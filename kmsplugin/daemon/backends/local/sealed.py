@@ -86,7 +86,7 @@ def _file_key(stored: _Stored, path: Path, tpm: Tpm | None, recovery_keys: Seque
     for key in recovery_keys:
         with contextlib.suppress(BadCiphertext, ValueError):
             return key.unseal(_bytes(stored.recovery.file_key), _LABEL)
-    causes = []
+    causes, fix = [], ""
     if recovery_keys:
         theirs, ours = stored.recovery.public_key[-8:], [key.public.fingerprint for key in recovery_keys]
         wrong = f"it needs the recovery key {theirs!a}, not {', '.join(ours)}"
@@ -95,8 +95,9 @@ def _file_key(stored: _Stored, path: Path, tpm: Tpm | None, recovery_keys: Seque
         try:
             return tpm.unseal(SealedSecret(*map(_bytes, msgspec.structs.astuple(stored.tpm))))
         except Unavailable as error:
-            causes.append(str(error))
-    raise Unavailable(f"cannot unseal keyring {path}: {'; and '.join(causes)}")
+            causes.append(error.cause)
+            fix = error.fix
+    raise Unavailable(f"cannot unseal keyring {path}: {'; and '.join(causes)}", fix)
 
 
 def _text(data: bytes) -> str:

@@ -26,6 +26,7 @@ _PARENT = f"{_SEALED}|sensitivedataorigin|restricted|decrypt"
 _OWNER_PASSWORD = "has an owner password, and kmsplugin has none; remove it with `tpm2_changeauth -c owner -p PASSWORD`"
 _RECOVER = "`kmsplugin key seal --recovery-key FILE` seals it to this TPM"
 _CAUSES = {
+    0x903: "has no room for another session; free those that killed programs left with `tpm2_flushcontext -l`",
     0x9A2: _OWNER_PASSWORD,
     0x98E: _OWNER_PASSWORD,
     0x921: "is locked after failed guesses; wait, or run `tpm2_dictionarylockout --clear-lockout`",
@@ -91,7 +92,8 @@ class Tpm:
         return self._use(steps)
 
     def failure(self, cause: str, kind: type[Unavailable] = Unavailable) -> Unavailable:
-        return kind(f"the TPM at {self.name} {cause}")
+        cause, _, fix = cause.partition("; ")
+        return kind(f"the TPM at {self.name} {cause}", fix or "see docs/tpm.md")
 
     def _use(self, steps: Callable[["_ToolRun"], T]) -> T:
         self._require_device()

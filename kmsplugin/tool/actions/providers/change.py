@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.tool.actions.providers import files, steps
-from kmsplugin.tool.actions.providers.situation import Look, Request
+from kmsplugin.tool.actions.providers.situation import Look, Request, kept_file
 from kmsplugin.tool.actions.providers.steps import AwaitFile, ReplaceFile, Restart, RewriteObjects, StageFile
 from kmsplugin.tool.actions.rollout import (
     Blocked,
@@ -31,11 +31,13 @@ from kmsplugin.tool.kube import kubeadm
 from kmsplugin.tool.kube.client import ApiError
 from kmsplugin.tool.kube.discovery import full_name, served_resources
 from kmsplugin.tool.kube.lock import LockHeld
-from kmsplugin.tool.node.find import Node
-from kmsplugin.tool.node.flags import FlagChanges, file_for, flags_to_keep, instructions_for
+from kmsplugin.tool.node.find import Node, names_daemon
+from kmsplugin.tool.node.flags import FlagChanges, access_problems, file_for, flags_to_keep
+from kmsplugin.tool.node.installers import distribution_of, how_to_restart, instructions_for
 from kmsplugin.tool.node.manifest import parse_manifest
 from kmsplugin.tool.node.manifest_edit import PendingManifest
 from kmsplugin.tool.node.processes import exact_start
+from kmsplugin.tool.node.rancher import Distribution
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG, ApiserverSettings
 from kmsplugin.tool.output import tell, wait_while
 
@@ -85,6 +87,7 @@ class ProviderChange:
             case ReplaceFile(file):
                 return Step(loading, partial(self._replace_file, look, file), shared=True)
             case AwaitFile():
+                self._require_restart_of_k3s()
                 return Step(loading, self._await_file, shared=True)
             case Restart(change, file):
                 return Step(_RESTARTING, partial(self._restart, look, change, file))
@@ -92,8 +95,28 @@ class ProviderChange:
                 return rewriting(self._survey, groups)
         if not self._request.enabling:
             self._update_kubeadm_config()
-            if leftover := look.leftover_flags():
-                tell(f"You may now {instructions_for(self._settings, leftover)}.")
+            if distribution := distribution_of(self._settings):
+                tell(
+                    f"If its own file still has the same key, you may now delete {distribution.drop_in}, "
+                    f"and {how_to_restart(distribution)}."
+                )
+            elif leftover := look.leftover_flags():
+                tell(f"You may now {instructions_for(self._settings, leftover, self._request.daemon)}.")
+            return None
+        tell(
+            "What was stored before is still in etcd's files and in old backups. "
+            "Run `kmsplugin scrub` to remove it from etcd."
+        )
+        if (kept := kept_file(look.file)).exists():
+            tell(
+                f"{kept} has the earlier providers and their keys, and so may your installer's own file. "
+                "Move it off this node once you will not go back, and keep it as long as you keep older backups."
+            )
+        if self._settings.maker in ("cluster-api", "kops"):
+            tell(
+                f"Give your installer {look.file} as it is now. Until then, "
+                "each new machine starts with an earlier one."
+            )
         return None
 
     def _replace_file(self, look: Look, file: StageFile) -> None:
@@ -104,10 +127,16 @@ class ProviderChange:
         settings = self._settings
         if file:
             self._write(look, file)
+        daemon = self._request.daemon
+        if self._request.enabling and (problems := list(access_problems(settings, look.file, daemon))):
+            raise NeedsOperator([Finding("failed", "seen", *each) for each in problems])
+        if distribution := distribution_of(settings):
+            files.write_drop_in(distribution, look)
+            raise _needs_restart(distribution)
         manifest, pending = files.new_manifest(settings, change), self._pending_manifest()
         if manifest is None or pending is None:
             message = f"this command cannot change {settings.source}"
-            raise NeedsOperator([Finding("unproven", "seen", message, instructions_for(settings, change))])
+            raise NeedsOperator([Finding("unproven", "seen", message, instructions_for(settings, change, daemon))])
         pending.begin(manifest)
         tell(f"Changed flags and mounts in {settings.source}. The old manifest is kept as {pending.copy}.")
         self._await_restart(pending)
@@ -121,6 +150,14 @@ class ProviderChange:
         tell(f"Stage {stage}: writing {look.file}, so that this node's apiserver {effect} {target}.")
         for kept in files.write_file(look, file):
             tell(f"Kept the old file as {kept}. Old backups may need its keys, so keep a copy off this node.")
+
+    def _require_restart_of_k3s(self) -> None:
+        """Its settings are read from its files, which it reads only as it starts."""
+        process = self._survey.node.process if self._survey.node else None
+        if self._settings.maker == "k3s" and process:
+            started = exact_start(process.started)
+            if any(path.stat().st_mtime > started for path in self._settings.files):
+                raise _needs_restart(Distribution("k3s"))
 
     def _await_file(self) -> None:
         def obstacles() -> list[str]:
@@ -183,11 +220,14 @@ class ProviderChange:
             tell(f"Recorded the flags and mounts in {kubeadm.NAME}.")
 
     def _prepare_to_join(self) -> NeedsOperator:
-        """`kubeadm join` starts the apiserver with the cluster's flag, so the file must be there before."""
+        """A joining node must read the cluster's data from its first start, so it needs the file beforehand."""
         look = self._look()
         if not look.file.exists():
             self._write(look, steps.for_joining(look.situation))
         fix = "run `kubeadm join --control-plane`, and then this command again"
+        for distribution in Distribution.installed()[:1]:
+            files.write_drop_in(distribution, look)
+            fix = f"run `systemctl enable --now {distribution.unit}`, and then this command again"
         return NeedsOperator([Finding("unproven", "seen", "this node has its file, and no apiserver yet", fix)])
 
     def _look(self, *, record: bool = True) -> Look:
@@ -202,7 +242,11 @@ class ProviderChange:
         survey = self._survey
         if survey.node:
             named = survey.where.encryption_config
-            file = file_for(survey.node.settings, named)
+            # Cluster API gives each new machine its own copy of the file in use, which would not have our edit.
+            theirs = survey.node.settings.maker == "cluster-api" and self._request.enabling
+            file = file_for(
+                survey.node.settings, named, keep_in_use=theirs and not names_daemon(survey.node, self._request.daemon)
+            )
             if named and os.path.realpath(named) not in map(
                 os.path.realpath, (file, survey.node.settings.file_of(ENCRYPTION_FLAG) or file)
             ):
@@ -212,6 +256,8 @@ class ProviderChange:
                 )
             return file
         if self._request.enabling and (survey.where.kube.kubeconfig or survey.where.kube.in_environment):
+            for distribution in Distribution.installed():
+                return distribution.encryption_file
             cluster = kubeadm.ClusterConfiguration.read(survey.kube)
             if cluster and (expected := cluster.settings.file_of(ENCRYPTION_FLAG)):
                 return expected
@@ -227,6 +273,11 @@ class ProviderChange:
 
     def _pending_manifest(self) -> PendingManifest | None:
         return PendingManifest(self._settings.files[0]) if self._settings.maker == "kubeadm" else None
+
+
+def _needs_restart(distribution: Distribution) -> NeedsOperator:
+    message = f"{distribution.unit} has not been restarted since its config changed"
+    return NeedsOperator([Finding("unproven", "seen", message, how_to_restart(distribution))])
 
 
 def change_providers(

@@ -13,9 +13,12 @@ from kmsplugin.tool.encryption import document, stages
 from kmsplugin.tool.encryption.document import holds_keys
 from kmsplugin.tool.kube import kubeadm
 from kmsplugin.tool.node import manifest_edit
-from kmsplugin.tool.node.flags import FlagChanges, flags_to_keep, instructions_for
+from kmsplugin.tool.node.flags import FlagChanges, flags_to_keep
+from kmsplugin.tool.node.installers import distribution_of, instructions_for
 from kmsplugin.tool.node.manifest import parse_manifest
+from kmsplugin.tool.node.rancher import Distribution
 from kmsplugin.tool.node.settings import ApiserverSettings
+from kmsplugin.tool.output import tell
 
 
 def write_file(look: Look, draft: StageFile) -> list[Path]:
@@ -45,6 +48,13 @@ def _earlier_file(look: Look) -> bytes | None:
     return document.dump(before).encode() if unsaved else None
 
 
+def write_drop_in(distribution: Distribution, look: Look) -> None:
+    data = distribution.drop_in_text(look.file, look.request.daemon).encode()
+    if not distribution.drop_in.exists() or distribution.drop_in.read_bytes() != data:
+        atomic.write_file(distribution.drop_in, data)
+        tell(f"Wrote {distribution.drop_in}.")
+
+
 def new_manifest(settings: ApiserverSettings, change: FlagChanges) -> bytes | None:
     """None where the operator must make the change."""
     path = settings.files[0] if settings.maker == "kubeadm" else None
@@ -54,10 +64,14 @@ def new_manifest(settings: ApiserverSettings, change: FlagChanges) -> bytes | No
 def differences(look: Look, settings: ApiserverSettings | None, step: Choice | None) -> Iterator[str]:
     """What this step and the later ones would change. No key is shown, and none of a manifest's other lines."""
     if settings and isinstance(step, Restart):
-        if (manifest := new_manifest(settings, step.change)) is None:
-            yield f"You would have to {instructions_for(settings, step.change)}"
+        if distribution := distribution_of(settings):
+            yield _diff(str(distribution.drop_in), "", distribution.drop_in_text(look.file, look.request.daemon), 0)
+        elif (manifest := new_manifest(settings, step.change)) is None:
+            yield f"You would have to {instructions_for(settings, step.change, look.request.daemon)}"
         else:
-            yield _diff(settings.source, settings.files[0].read_text(), manifest.decode().replace("\r\n", "\n"), 0)
+            yield _diff(
+                settings.source, settings.files[0].read_text("utf-8"), manifest.decode().replace("\r\n", "\n"), 0
+            )
             if before := kubeadm.ClusterConfiguration.read(look.survey.kube):
                 after = before.with_flags(flags_to_keep(parse_manifest(manifest, Path()), look.request.daemon))
                 yield _diff(kubeadm.NAME, goyaml.dump(before.document), goyaml.dump(after.document), 0)

@@ -3,6 +3,8 @@
 import shlex
 from collections.abc import Iterator, Sequence
 
+from msgspec.structs import replace
+
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd import layout
@@ -79,7 +81,10 @@ def lost(facts: Facts) -> Iterator[Finding]:
 def in_backup(facts: Facts) -> Iterator[Finding]:
     """For the objects of a snapshot, where a key that was not at hand is a failure like any other."""
     for group in facts.groups:
-        if (protection := group.protection).outcome != "opens":
+        if lacks_provider(facts.here.rules, group):
+            fix = "restore with the file of the backup's day, or add that provider after the others in this one"
+            yield replace(_stranded(group, facts.here.file), fix=fix)
+        elif (protection := group.protection).outcome != "opens":
             problem = protection.problem or f"they are under {protection.provider}"
             yield Finding(
                 "failed", "opens", f"{describe(group)} cannot be decrypted: {problem}", backup_fix(protection)
