@@ -15,6 +15,7 @@ _COMPLETIONS = {
     "zsh": "zsh/vendor-completions/_kmsplugin",
     "fish": "fish/vendor_completions.d/kmsplugin.fish",
 }
+MANUAL = ("docs", "deploy", "systemd", "proto")  # These folders ship with the pages at the top of the checkout.
 _LAUNCHER = f"#!{PREFIX}/bin/python{python.VERSION} -I\nfrom kmsplugin.__main__ import main\n\nmain()\n"
 # An upgrade does not restart the daemon during an outage. A 0.1.0 daemon starts its PKCS#11 worker by this old name.
 _OLD_WORKER = "from kmsplugin.daemon.backends.pkcs11.worker import main\n\nmain()\n"
@@ -49,7 +50,7 @@ def build(root: Path, version: str, processor: str, native: Path) -> dict[str, A
     _write(own / "known-units.sha256", released + "".join(f"{sha256(path)}\n" for path in by_hand))
 
     docs = root / "usr/share/doc/kmsplugin"
-    for name in ("docs", "deploy", "systemd", "proto"):
+    for name in MANUAL:
         shutil.copytree(ROOT / name, docs / name)
     for page in ROOT.glob("*.md"):
         shutil.copy(page, docs)

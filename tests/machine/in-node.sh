@@ -60,7 +60,7 @@ YAML
 }
 
 the_three_commands() {
-    block README.md kmsplugin | head -n 3 >/root/commands
+    block README.md "On a node" | head -n 3 >/root/commands
     cat /root/commands
     eval "$(sed -n 1p /root/commands | sed 's/#.*//') --yes" 2>&1 | tail -n 3
     if [ ! -e /var/lib/kmsplugin/keyring.json ]; then

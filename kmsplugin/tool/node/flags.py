@@ -160,12 +160,12 @@ def access_problems(
         yield (
             f"{who} use the socket {daemon}",
             f"set socket_group = {group} in the daemon's config, give the socket's folder mode 755, and restart the "
-            "daemon; docs/install.md has the drop-in that its unit needs for that",
+            "daemon; docs/daemon.md#the-systemd-unit has the drop-in that its unit needs for that",
         )
 
 
 def _mount(folder: Path) -> str:
-    return f"mount the folder {folder} in the apiserver's pod, as docs/kubeadm.md shows"
+    return f"mount the folder {folder} in the apiserver's pod, as deploy/new-cluster/kubeadm.yaml shows"
 
 
 def _sees(pid: int, inside: str, socket: Path) -> bool:

@@ -66,7 +66,7 @@ def check_metrics(folder):
 def test_the_docs_and_the_alerts_name_the_metrics_that_there_are(measured, check_metrics):
     served = set(re.findall(r"# TYPE (\w+)", measured.get("/metrics").text + check_metrics.read_text()))
     own = {name for name in served if not name.startswith("kmsplugin_process_")}
-    assert set(re.findall(r"^\| `(kmsplugin_\w+)`", (ROOT / "docs/monitoring.md").read_text(), re.M)) == own
+    assert set(re.findall(r"^\| `(kmsplugin_\w+)`", (ROOT / "docs/daemon.md").read_text(), re.M)) == own
     assert set(re.findall(r"kmsplugin_\w+", (ROOT / "deploy/alerts.yaml").read_text())) <= served
 
 

@@ -1,4 +1,4 @@
-"""The pure state step, under random events and times, against the table in docs/outages.md."""
+"""The pure state step, under random events and times, against the table in docs/daemon.md."""
 
 import random
 from collections import Counter
@@ -15,7 +15,7 @@ KEKS = [Kek(f"v{version}", version) for version in range(1, 200)]
 
 def documented_rows():
     """For each situation: the state, whether healthz is ok, the key id, and the code that Encrypt gets at once."""
-    text = (ROOT / "docs/outages.md").read_text().partition("## What the daemon answers")[2]
+    text = (ROOT / "docs/daemon.md").read_text().partition("## What the daemon answers")[2].partition("\n## ")[0]
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("| ")]
     refusals = {"`UNAVAILABLE`": Unavailable, "`FAILED_PRECONDITION`": NoWritingKey}
     return {row[0]: (row[1], row[2] == "`ok`", row[3], refusals.get(row[4])) for row in rows[1:]}

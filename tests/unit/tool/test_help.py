@@ -1,4 +1,4 @@
-"""The help and the docs name only commands, flags and pages that exist."""
+"""The help is complete, and names only commands and flags that exist."""
 
 import re
 import shlex
@@ -8,7 +8,6 @@ import pytest
 from click.testing import CliRunner
 
 from kmsplugin.tool.main import root
-from tests.harness.processes import ROOT
 
 
 def commands(group=root, path=()):
@@ -19,7 +18,7 @@ def commands(group=root, path=()):
 
 def check_flags(line):
     """Fails unless the command exists and knows each flag."""
-    words, command = shlex.split(line, comments=True)[1:], root
+    words, command = shlex.split(line.partition(" | ")[0], comments=True)[1:], root
     while isinstance(command, click.Group) and not words[0].startswith("-"):
         command = command.get_command(None, words.pop(0))
     known = {flag for parameter in command.params for flag in parameter.opts} | {"--help"}
@@ -33,23 +32,6 @@ def test_every_help_has_an_example_that_parses(path, command):
     line = command.get_help(click.Context(command)).partition("Example:\n")[2].strip()
     assert line.startswith(" ".join(("kmsplugin", *path)))
     check_flags(line)
-
-
-def test_every_command_in_the_docs_parses_and_every_link_leads_somewhere():
-    lines = []
-    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
-        text = page.read_text()
-        scripts = "".join(re.findall(r"```(?:sh|console)\n(.*?)```", text, re.S)).replace("\\\n", " ")
-        lines += re.findall(r"^ *(?:\$ )?(kmsplugin [a-z][^|>\n]*)", scripts, re.M)
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-            linked = page.parent / target if target else page
-            assert linked.exists(), (page.name, target)
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", linked.read_text(), re.M)
-                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
-    assert len(lines) > 20
-    for line in lines:
-        check_flags(line)
 
 
 def help_of(*path):

@@ -9,10 +9,11 @@ from pathlib import Path
 from kmsplugin.daemon.address import SocketAddress
 from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.tool.actions.providers.steps import Situation, StageFile
+from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.identify import recorded_rules
 from kmsplugin.tool.checks.node_setup import NodeSetup
 from kmsplugin.tool.checks.rules.encryption import ALL_ENCRYPTED
-from kmsplugin.tool.checks.rules.rollout import Goal
+from kmsplugin.tool.checks.rules.rollout import DONE, Goal
 from kmsplugin.tool.checks.survey import Survey
 from kmsplugin.tool.client import KeySource
 from kmsplugin.tool.encryption import document, stages
@@ -58,9 +59,17 @@ class Look:
             drafts, no_first_stage = self._draft(known)
         # Stage 2's file has the providers of all the others.
         widest = drafts[-2][1] if drafts else self.current
+
+        @functools.cache
+        def scan() -> Facts:
+            scanned = survey.scan(facts, widest, ALL_ENCRYPTED.scope, widest.opener())
+            # While the nodes drop their flags one by one, kubeadm-config differs from some. `disable` updates it last.
+            leaving = not request.enabling and self.situation.stage == DONE
+            return replace(scanned, upgrade=()) if leaving and node and node.settings.maker == "kubeadm" else scanned
+
         self.situation = Situation(
             facts,
-            functools.cache(lambda: survey.scan(facts, widest, ALL_ENCRYPTED.scope, widest.opener())),
+            scan,
             Goal((drafts[-1][1].here.rules if drafts else None) or NO_ENCRYPTION, request.enabling),
             [StageFile(rules, setup.here) for rules, setup in drafts],
             flags_to_add(node.settings, file, request.daemon) if node else FlagChanges(),
