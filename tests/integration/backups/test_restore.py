@@ -68,7 +68,8 @@ def test_one_command_brings_an_object_back_after_its_key_has_retired_or_been_des
 
     plugin.run("rotate-keys", "--all", *api.kubeconfig())
     etcd.ctl("snapshot", "save", folder / "later.db")
-    retire = ("key", "retire", "1", *api.kubeconfig(), "--keep-for", folder / "later.db")
+    run("tar", "czf", folder / "later.tgz", "-C", folder, "later.db")
+    retire = ("key", "retire", "1", *api.kubeconfig(), "--keep-for", folder / "later.tgz")
     assert (
         f"{backup} needs {old.partition('+')[0]}, as for " in plugin.run(*retire, "--keep-for", backup, code=1).stderr
     )

@@ -7,11 +7,15 @@ import shutil
 import signal
 import sqlite3
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import grpc
 import pytest
 
 from kmsplugin.tool.actions.scrub import search
 from kmsplugin.tool.encryption.document import IDENTITY
+from kmsplugin.tool.rpc import etcd_pb2, etcd_pb2_grpc
 from tests.harness.cluster import follow
 from tests.harness.kube import SECRETS, stored_value
 from tests.harness.processes import ROOT, wait_until
@@ -146,17 +150,42 @@ def test_a_value_is_found_wherever_it_lies_in_a_file(daemon, folder):
         assert (what[1].key_id, count) == (daemon.status().key_id, 1)
 
 
+class Kine(etcd_pb2_grpc.KVServicer):
+    """kine is not packaged here. Like it, this has no cluster id, takes a compaction, and cannot defragment."""
+
+    def __init__(self, key, value):
+        self.pair, self.compacted = etcd_pb2.KeyValue(key=key.encode(), value=value, mod_revision=2), []
+
+    def Range(self, request, context):
+        return etcd_pb2.RangeResponse(header={"revision": 2}, kvs=[self.pair], count=1)
+
+    def Compact(self, request, context):
+        self.compacted.append(request.revision)
+        return etcd_pb2.CompactionResponse()
+
+
 def test_kines_earlier_values_are_found_and_the_pages_steps_remove_them(daemon, folder):
-    path, key = folder / "state.db", "/registry/secrets/a/one"
+    (folder / "db").mkdir()
+    path, key = folder / "db/state.db", "/registry/secrets/a/one"
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
         database.execute("CREATE TABLE kine (id INTEGER PRIMARY KEY, name, deleted, prev_revision, value, old_value)")
         rows = [(key, 0, PLAIN, None), (key, 1, stored_value(key, daemon.encrypt()), PLAIN)]
         database.executemany("INSERT INTO kine VALUES (NULL, ?, 0, ?, ?, ?)", rows)
 
-    def seen():
-        return {(what[0].plural, what[1].provider): count for what, count in search.in_kine_file(path).items()}
+    server, kine = grpc.server(ThreadPoolExecutor(1)), Kine(key, rows[1][2])
+    etcd_pb2_grpc.add_KVServicer_to_server(kine, server)
+    server.add_insecure_port(address := f"unix://{folder}/kine.sock")
+    server.start()
 
-    assert seen() == {("secrets", "identity"): 2, ("unknown", "kms:v2:kmsplugin"): 1}
+    def seen():
+        result = json.loads(
+            scrub(daemon, SimpleNamespace(flags=("--etcd", address)), "--json", folder=path.parent).stdout
+        )
+        assert [each["status"] for each in result["findings"]] == ["unproven"]
+        return {(row["resource"], row["stored_as"]): row["count"] for row in result["old_values"]}
+
+    assert seen() == {("secrets", "plaintext"): 2} and kine.compacted == [2]
     script = (ROOT / "docs/scrub.md").read_text().partition("## kine")[2].split("```")[1].removeprefix("sh")
-    shell("systemctl() { :; }" + script.replace("/var/lib/rancher/k3s/server/db", str(folder)), folder)
-    assert seen() == {("unknown", "kms:v2:kmsplugin"): 1} and MARKER not in path.read_bytes()
+    shell("systemctl() { :; }" + script.replace("/var/lib/rancher/k3s/server/db", str(path.parent)), folder)
+    assert seen() == {} and MARKER not in path.read_bytes() and rows[1][2] in path.read_bytes()
+    server.stop(0)
