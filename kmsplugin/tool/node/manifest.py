@@ -97,7 +97,8 @@ def parse_manifest(data: bytes, path: Path, known_by: str = "etcd-servers") -> A
                 user=user or 0,
                 groups=(group or 0, *pods.supplemental_groups),
             )
-    raise ConfigError(f"{path} is not the manifest that was expected: no container in it has --{known_by}")
+    program = "kube-apiserver" if known_by == "etcd-servers" else "etcd"
+    raise ConfigError(f"{path} is not {program}'s manifest: no container in it has --{known_by}")
 
 
 def _words(container: _Container) -> list[str]:

@@ -121,6 +121,7 @@ def test_the_file_is_useless_on_another_tpm_until_the_recovery_key_seals_it_ther
     assert other.restart().decrypt(wrapped) == DEK
 
 
+@pytest.mark.slow
 def test_a_rotation_crosses_two_sealed_nodes(new_node, new_cluster, etcd, folder, recovery):
     one, two = nodes = new_cluster(2, config_for)
     one.api.add_secret("old")
@@ -246,6 +247,7 @@ def test_sealing_replaces_nothing_that_the_tpm_does_not_give_back(new_node, fold
     assert node.keyring.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_sealing_killed_at_any_step_loses_no_key(new_node):
     node = new_node()
     archive, plain = node.folder / "keyring.archive.json", json.loads(FILES["local"]["keyring"])

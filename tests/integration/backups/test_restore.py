@@ -167,6 +167,7 @@ def machines(new_folder):
             node.kill()
 
 
+@pytest.mark.slow
 def test_a_whole_cluster_comes_back_on_a_new_machine_with_a_key_that_has_retired(machines):
     old = machines()
     old.plugin.start("--init", command=(*old.inside, COMMAND))

@@ -1,5 +1,7 @@
 """Real apiservers encrypt through the daemon."""
 
+import pytest
+
 from tests.harness.kube import TOKENS, content, contents
 from tests.harness.plugin import cli
 from tests.harness.vault import TransitKey
@@ -35,6 +37,7 @@ def test_secrets_and_custom_resources_survive_a_hot_rotation_and_a_kill(daemon, 
     assert [token["value"] for token in api.send("GET", TOKENS)["items"]] == [content("after"), content("before")]
 
 
+@pytest.mark.slow
 def test_a_live_cluster_moves_from_local_to_vault_to_an_hsm(daemon, transit, softhsm, etcd, new_apiserver):
     api = new_apiserver(config_for(daemon))
     pid, names, backends = api.process.pid, [], [daemon.local]
@@ -79,6 +82,7 @@ def test_two_apiservers_ride_out_a_vault_outage_and_a_restart_in_it(new_plugin, 
     assert [node.json("status")["state"] for node in nodes] == ["degraded"] * 2
 
 
+@pytest.mark.slow
 def test_the_recovery_key_brings_back_a_cluster_and_its_backup_after_vault_is_destroyed(
     new_plugin, own_vault, etcd, new_etcd, new_apiserver, folder
 ):

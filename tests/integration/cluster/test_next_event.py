@@ -128,6 +128,7 @@ def test_a_rotation_names_what_it_left_and_a_restored_node_is_not_told_to_go_bac
     wait_until(lambda: not node.check(code=None), pause=3)
 
 
+@pytest.mark.slow
 def test_what_the_api_cannot_write_gets_a_way_out(new_cluster, etcd):
     resources = (f"--resource={name}" for name in ("secrets", "tokens.example.com", "configmap", "later.example.org"))
     (node,) = new_cluster(1, lambda plugin: config_for(plugin, *resources))
@@ -150,6 +151,7 @@ def test_what_the_api_cannot_write_gets_a_way_out(new_cluster, etcd):
     assert node.api.secrets("gone") == contents("orphan")
 
 
+@pytest.mark.slow
 def test_a_rewrite_does_not_fill_etcd(daemon, new_etcd, new_apiserver):
     etcd = new_etcd(flags=[f"--quota-backend-bytes={32 << 20}"])
     api = new_apiserver(config_for(daemon), "--etcd-compaction-interval=0", etcd=etcd)

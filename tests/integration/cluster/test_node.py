@@ -31,6 +31,7 @@ def new_node(new_folder):
             node.kill()
 
 
+@pytest.mark.slow
 def test_on_kubeadm_nodes_no_command_needs_a_flag(new_node):
     one, two = new_node(), new_node()
     one.start_pod("etcd")

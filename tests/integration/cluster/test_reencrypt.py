@@ -13,6 +13,8 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import pytest
+
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.resources import EVERYTHING, Selection
 from kmsplugin.tool.kube import discovery
@@ -56,6 +58,7 @@ def test_a_tenant_needs_only_a_role_in_the_namespace(daemon, etcd, new_apiserver
     assert "not waiting" in daemon.run(*tenant, "-n", "team", "--socket", daemon.folder / "absent").stderr
 
 
+@pytest.mark.slow
 def test_it_outlasts_throttling_expired_tokens_interrupts_and_vanishing_objects(daemon, etcd, new_apiserver):
     throttle = ("--enable-priority-and-fairness=false", "--max-mutating-requests-inflight=1")
     api = new_apiserver(config_for(daemon), "--watch-cache=false", *throttle)

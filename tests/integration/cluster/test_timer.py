@@ -28,6 +28,7 @@ def backdate(transit, days):
     vault.write(f"{transit.mount}/restore/{transit.name}", backup=text, force=True)
 
 
+@pytest.mark.slow
 def test_two_nodes_rotate_once_under_their_own_login_and_follow_vaults_own_rotation(transit, new_cluster, etcd):
     backdate(transit, 91)
     login = {"method": "token", "token_file": transit.operator()[1]}
@@ -85,6 +86,7 @@ def test_one_of_many_gets_the_turn_and_a_failed_ones_claim_lapses(daemon, new_ap
     wait_until(lambda: not ClusterLock(kube, "b").other_holders(), pause=0.5)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_not_due_proves_that_it_could_rotate(plugin, new_cluster, transit, vault, softhsm):
     (node,) = new_cluster(1, config_for, backend=transit.backend())
     timer, dry_run = ("rotate-keys", "--if-older-than", "90d"), ("rotate-keys", "--dry-run")

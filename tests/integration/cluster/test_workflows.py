@@ -5,6 +5,8 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.harness.kube import SECRETS, TOKENS, contents
 from tests.harness.plugin import COMMAND
 from tests.harness.processes import ROOT, Process, wait_until
@@ -23,6 +25,7 @@ def without_versions(api):
     return [item | {"metadata": item["metadata"] | {"resourceVersion": None}} for item in items]
 
 
+@pytest.mark.slow
 def test_a_cluster_moves_from_aescbc_and_plaintext_to_us_and_off_again(daemon, etcd, new_apiserver):
     api = new_apiserver(document(("secrets", AESCBC)))
     api.add_token_crd()
@@ -64,6 +67,7 @@ def test_a_cluster_moves_from_aescbc_and_plaintext_to_us_and_off_again(daemon, e
     assert plain == {"secrets": (0, 0, 0, 3), "tokens.example.com": (0, 0, 0, 1)}
 
 
+@pytest.mark.slow
 def test_rotate_keys_on_vault_with_two_apiservers_loses_no_write_and_frees_the_old_key(
     new_plugin, transit, etcd, new_apiserver
 ):
@@ -122,6 +126,7 @@ def test_rotate_keys_on_vault_with_two_apiservers_loses_no_write_and_frees_the_o
     assert two.start().secrets() == contents(*names)
 
 
+@pytest.mark.slow
 def test_a_local_keyring_rotates_everything_on_one_apiserver_and_is_staged_on_several(
     daemon, new_plugin, etcd, new_apiserver
 ):

@@ -5,6 +5,8 @@ import os
 import shutil
 import signal
 
+import pytest
+
 from tests.harness.processes import wait_until
 from tests.harness.providers import AESCBC, document, kms
 from tests.integration.rollout.conftest import FILE, OLD_KEY, old_file
@@ -89,6 +91,7 @@ def test_a_lone_node_goes_from_plaintext_to_proven_though_the_command_is_killed(
     assert "no daemon" in needs(node, "enable")[1]
 
 
+@pytest.mark.rollout
 def test_a_manifest_is_put_back_if_the_apiserver_does_not_return(cluster):
     node = cluster.add(old_file())
     node.manifest.write_text(
@@ -124,6 +127,7 @@ def test_only_the_flag_for_it_makes_disable_go_to_plaintext_where_there_was_a_pr
     assert "+  - identity: {}" in node.run("disable", "--plaintext", "--dry-run").stdout
 
 
+@pytest.mark.rollout
 def test_no_node_writes_with_a_key_before_every_other_can_read_it(cluster):
     one, two = cluster.add(), cluster.add(key="own")
     hurry = ("enable", "--wait", "0s")
@@ -149,6 +153,7 @@ def test_no_node_writes_with_a_key_before_every_other_can_read_it(cluster):
     wait_until(lambda: needs(two, *hurry)[0] == 2, seconds=150, pause=10)
 
 
+@pytest.mark.rollout
 def test_two_nodes_run_it_at_once_and_both_end_proven(cluster):
     one, two = nodes = cluster.add(), cluster.add()
     one.kubectl("create", "secret", "generic", "one", "--from-literal=value=the-content")

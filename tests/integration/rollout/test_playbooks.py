@@ -59,6 +59,7 @@ def versions(node):
     }
 
 
+@pytest.mark.rollout
 def test_no_second_key_is_made_and_no_key_is_let_out(cluster, new_folder):
     one, two = nodes = cluster.prepare(), cluster.prepare()
     ansible, keyring_only = Ansible(new_folder("ansible"), nodes), ("enable.yaml", "--tags", "keyring")
