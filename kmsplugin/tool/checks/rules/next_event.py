@@ -39,7 +39,8 @@ def of_restart(facts: Facts) -> Iterator[Finding]:
             message = (
                 f"after a restart, the daemon {'could' if certain else 'might'} not use {backend.name}: {backend.cause}"
             )
-            fix = "put a working credential in the backend's file" if backend.state == "failed" else "reload the daemon"
+            repair = "fix that cause" if backend.name == "local" else "put a working credential in the backend's file"
+            fix = repair if backend.state == "failed" else "reload the daemon"
             yield Finding("failed" if certain else "unproven", "opens", message, f"{fix}, and {_DO_NOT_RESTART}")
 
 
