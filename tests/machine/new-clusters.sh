@@ -39,7 +39,7 @@ start_vault() {
 
 start_the_hosted_clusters_etcd() {
     grep -q etcd /etc/hosts || echo '127.0.0.2 etcd kube-apiserver' >>/etc/hosts
-    sed '/^etcd:/d' /root/kubeadm.yaml - >kubeadm.yaml <<YAML
+    { sed '/^etcd:/d' /root/kubeadm.yaml; cat; } >kubeadm.yaml <<YAML
 certificatesDir: $PWD/pki
 etcd: {local: {serverCertSANs: [etcd]}}
 controlPlaneEndpoint: kube-apiserver:8443
@@ -56,8 +56,8 @@ YAML
 a_hosted_apiserver_with_a_sidecar() {
     export PATH=$PATH:/payload KUBECONFIG=/etc/kubernetes/super-admin.conf
     eventually secret_reads
-    kubectl delete --ignore-not-found deployment,replicaset,cronjob,job,pod,configmap,secret --all --cascade=orphan \
-        --field-selector metadata.name!=one >/dev/null
+    # A resumed run begins again.
+    kubectl delete deployment,replicaset,cronjob,job,pod,configmap,secret --wait=false --field-selector metadata.name!=one >/dev/null
     rm -rf /root/hosted
     mkdir /root/hosted
     cp -r deploy docs /root/hosted
@@ -66,12 +66,14 @@ a_hosted_apiserver_with_a_sidecar() {
     start_the_hosted_clusters_etcd
     systemd-run --quiet /payload/kube-controller-manager --kubeconfig "$KUBECONFIG" --leader-elect=false --secure-port=0 \
         --controllers deployment,replicaset,job,serviceaccount
-    # This node has neither a scheduler nor a pod network.
+    # This node has no scheduler, no pod network and no default route.
     sed -i "s/^\( *\)automountServiceAccountToken: false/&\n\1hostNetwork: true\n\1nodeName: cp-1/; s/90d/1s/
+        s/^\( *\)- --secure-port=8443/&\n\1- --advertise-address=192.0.2.1/
         s/kube-apiserver:v[0-9.]*/kube-apiserver:${version/+/_}/" deploy/sidecar/*.yaml
     follow sidecar.md "A new cluster"
     hosted() { kubectl --kubeconfig kubeconfig --request-timeout 20s "$@"; }
-    eventually 'hosted create secret generic one --from-literal value=the-content 2>/dev/null'
+    eventually '{ hosted get --raw /readyz && hosted get namespace default; } >/dev/null 2>&1'
+    hosted create secret generic one --from-literal value=the-content
     follow sidecar.md "Rotate"
     kubectl create job now --from cronjob/kmsplugin-rotate
     patience=200 eventually 'kubectl get pod -l job-name=now | grep -q "Completed\|Error"'
