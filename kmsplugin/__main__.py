@@ -10,6 +10,8 @@ def main() -> None:
     # gRPC reads these when it is imported. Its own log lines are not JSON.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # gRPC's own resolver waits for a silent DNS server even when the name is in /etc/hosts.
+    os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
     gc.disable()  # Imports make many objects and no garbage.
     if sys.argv[1:2] == ["serve"]:
         _prepare_to_serve()

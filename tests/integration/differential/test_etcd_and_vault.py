@@ -3,15 +3,17 @@
 import os
 import random
 import re
+import socket
 import subprocess
 
 from kmsplugin.daemon.backends.vault.backend import VaultBackend
 from kmsplugin.daemon.config.schema import TokenAuth, VaultConfig
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.checks.etcds import EtcdFlags, open_stores
+from tests.harness.kubeadm import own_network
 from tests.harness.pki import Authority
 from tests.harness.plugin import save_secret
-from tests.harness.processes import run, tool
+from tests.harness.processes import Process, run, tool, unshare
 from tests.harness.vault import TransitKey
 from tests.integration.differential.cases import SCALE, WINDOWS
 
@@ -129,3 +131,19 @@ def test_we_reach_vault_wherever_its_command_does_and_else_point_at_the_cause(va
         if problem:
             env = {"VAULT_ADDR": address, "VAULT_CACERT": str(ca), "HOME": str(folder), "VAULT_MAX_RETRIES": "0"}
             assert not works(tool("vault"), "read", transit.path, env=env | {"NO_PROXY": "*"}), problem
+
+
+def test_a_name_in_etc_hosts_reaches_etcd_while_the_dns_server_is_silent(daemon, folder):
+    (folder / "hosts").write_text("127.0.0.1 etcd-1\n")
+    (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
+    mounts = "".join(f"mount --bind {folder / name} /etc/{name}; " for name in ("hosts", "resolv.conf"))
+    within = [*unshare("--mount"), "sh", "-ec", mounts + 'exec "$@"', "sh"]
+    with own_network(), socket.socket(type=socket.SOCK_DGRAM) as silent:
+        silent.bind(("127.0.0.1", 53))
+        plain = Process([tool("etcd"), "--data-dir", folder / "plain"], folder / "plain.log")
+        try:
+            plain.wait_until(lambda: "ready to serve" in plain.log.read_text(), "etcd served")
+            said = daemon.run("verify", "--etcd", "http://etcd-1:2379", within=within, code=1).stderr
+        finally:
+            plain.kill()
+    assert "holds nothing under /registry/" in said
