@@ -52,7 +52,7 @@ def find(
         if (each.current or each.deleted) and (chosen := names_for(resource)):
             name = name_of(each.key, snapshot.prefix)
             if "" in chosen or name.name in chosen:
-                # A name that is in use again was deleted too, but is not missing from a list.
+                # With --deleted, an object that was deleted and then created again counts only if it is named.
                 newest = name not in seen
                 seen.add(name)
                 if (

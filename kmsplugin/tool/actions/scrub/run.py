@@ -25,7 +25,7 @@ from kmsplugin.tool.node.etcd_folders import etcd_folders
 from kmsplugin.tool.output import counted, tell
 
 NOT_SEEN = ("other members' disks", "blocks that the file system has freed", "backups and other copies")
-_DATABASE, _KINES = "member/snap/db", "state.db"
+_ETCD_DATABASE, _KINE_DATABASE = "member/snap/db", "state.db"
 _FOR_THE_LOG = (
     "only etcd can drop its log. Wait until it has written five newer log files, or replace this member, or restore a "
     "new snapshot into an empty folder; docs/scrub.md has the steps. Then run this command again"
@@ -64,18 +64,22 @@ class _InUse:
         if resource == search.UNKNOWN:
             writers = {IDENTITY, *map(self.rules.writer, self.rules.resources)}
             return protection.provider not in {each.name for each in writers}
-        if resource in layout.INTERNAL or protection.provider != self.rules.writer(resource).name:
-            return resource not in layout.INTERNAL
+        if resource in layout.INTERNAL:
+            return False
+        if protection.provider != self.rules.writer(resource).name:
+            return True
         return protection.ours and protection.key_id not in self.key_ids
 
 
 def scrub(survey: Survey, keys: KeySource, data_dir: Path | None, *, dry_run: bool) -> Scrubbed:
     stores = survey.open_etcds()
-    for problem in filter(None, (*stores.unread, stores.foreign and f"this etcd is not the node's: {stores.foreign}")):
-        raise KmsError(problem)
+    if stores.unread:
+        raise KmsError(stores.unread[0])
+    if stores.foreign:
+        raise KmsError(f"this etcd is not the node's: {stores.foreign}")
     main, kine = stores.etcds[0], not stores.etcds[0].cluster_id
     folders = [data_dir] if data_dir else etcd_folders(survey.node.settings if survey.node else None, kine=kine)
-    database = folders[0] / (_KINES if kine else _DATABASE)
+    database = folders[0] / (_KINE_DATABASE if kine else _ETCD_DATABASE)
     if not os.access(database, os.R_OK):
         raise ConfigError(f"there is no readable {database}", "run this as root, or name etcd's folder with --data-dir")
     in_use, findings, done = _in_use(survey, keys), list[Finding](), list[members.Defragmented]()
@@ -152,7 +156,8 @@ def _files(folders: Sequence[Path]) -> Iterator[Path]:
 def _judge(old: Sequence[OldValues], database: Path, *, dry_run: bool) -> Iterator[Finding]:
     for file in dict.fromkeys(row.file for row in old if not row.file.endswith(".wal")):
         if file != str(database):
-            fix = f"etcd does not need it to run. Unless you do, run `{shlex.join(['shred', '--remove', file])}`"
+            erase = shlex.join(["shred", "--remove", file])
+            fix = f"this member does not use that file. If nothing else needs it, run `{erase}`"
         else:
             fix = (
                 "run this command without --dry-run"
