@@ -28,6 +28,8 @@ os.environ["TPM2TOOLS_TCTI"] = f"device:{os.devnull}/none"
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
 # A shell starts a background job with SIGINT ignored, and the commands that the tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# nohup does the same with SIGHUP.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def _short_folder():
