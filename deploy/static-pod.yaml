@@ -23,7 +23,7 @@ spec:
       type: RuntimeDefault
   containers:
     - name: kmsplugin
-      image: localhost/kmsplugin:0.2.0
+      image: localhost/kmsplugin:0.3.0
       imagePullPolicy: IfNotPresent
       securityContext:
         allowPrivilegeEscalation: false

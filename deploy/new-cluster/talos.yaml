@@ -43,7 +43,7 @@ pod:
     securityContext: {runAsNonRoot: true, runAsUser: 65532, runAsGroup: 0, seccompProfile: {type: RuntimeDefault}}
     containers:
       - name: kmsplugin
-        image: localhost/kmsplugin:0.2.0  # Change this to the name under which you have pushed the image.
+        image: localhost/kmsplugin:0.3.0  # Change this to the name under which you have pushed the image.
         securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
         resources: {requests: {cpu: 250m, memory: 192Mi}}
         volumeMounts: [{name: config, mountPath: /etc/kmsplugin, readOnly: true}]

@@ -14,7 +14,7 @@ spec:
       # With restartPolicy: Always, this container starts before the apiserver and is stopped after it.
       initContainers:
         - name: kmsplugin
-          image: localhost/kmsplugin:0.2.0
+          image: localhost/kmsplugin:0.3.0
           restartPolicy: Always
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
           resources: {requests: {cpu: 250m, memory: 192Mi}}

@@ -17,7 +17,7 @@ spec:
           # The command cannot reach the socket in the apiserver's pod, so it has a daemon of its own on the same key.
           initContainers:
             - name: kmsplugin
-              image: localhost/kmsplugin:0.2.0
+              image: localhost/kmsplugin:0.3.0
               restartPolicy: Always
               securityContext: &confined {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
               startupProbe: {exec: {command: [kmsplugin, status]}, periodSeconds: 5, timeoutSeconds: 60, failureThreshold: 120}
@@ -26,7 +26,7 @@ spec:
                 - {name: kmsplugin, mountPath: /etc/kmsplugin, readOnly: true}
           containers:
             - name: rotate
-              image: localhost/kmsplugin:0.2.0
+              image: localhost/kmsplugin:0.3.0
               securityContext: *confined
               args:
                 - rotate-keys
