@@ -39,6 +39,15 @@ def local_keks(keyring):
     return keks
 
 
+def recovery_key_of(keyring):
+    """The fingerprint of the recovery key that a v2 keyring carries."""
+    file = json.loads(keyring)
+    assert file["format"] == "kmsplugin-keyring-v2"
+    kind, key, checksum = file["recovery_public_key"].split(":")
+    assert kind == "x25519" and fp("recovery", bytes.fromhex(key))[:8] == checksum
+    return checksum
+
+
 def vault_keks(backup):
     keks, policy = {}, json.loads(base64.b64decode(backup))["policy"]
     for version, entry in policy["keys"].items():

@@ -7,6 +7,7 @@ from typing import Protocol, runtime_checkable
 
 from kmsplugin.daemon.errors import NoWritingKey, Unavailable
 from kmsplugin.daemon.formats.envelope import WrappedDek
+from kmsplugin.daemon.formats.recovery import PublicKey
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +20,8 @@ class Kek:
     derivable: bool = True
     # Whether other material would have another id. If not, the daemon keeps checking that the key is the same.
     id_shows_material: bool = True
+    # The recovery key that its keyring carries. One in the config wins over it.
+    recovery: PublicKey | None = None
 
 
 @dataclass(frozen=True)

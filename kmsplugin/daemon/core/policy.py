@@ -20,9 +20,13 @@ class Policy:
     cache_size: int
     cache_ttl: float | None
 
+    def recovery_for(self, kek: Kek) -> PublicKey | None:
+        """The recovery key to which DEKs under this KEK are also sealed."""
+        return self.recovery or kek.recovery
+
     def key_id(self, kek: Kek) -> str:
-        recovery = self.recovery.fingerprint if self.recovery else None
-        return keyid.key_id(kek.id, hierarchy=self.hierarchy, recovery=recovery)
+        recovery = self.recovery_for(kek)
+        return keyid.key_id(kek.id, hierarchy=self.hierarchy, recovery=recovery.fingerprint if recovery else None)
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,8 @@ class Report:
     restart_problem: str = ""
     # Whether `kmsplugin migrate` has begun on this node, and has not ended.
     migrating: bool = False
+    # The recovery key to which new DEKs are sealed, from the config or from the keyring.
+    recovery_public_key: str = ""
 
     def trusting_only(self, names: Collection[str], cause: str) -> "Report":
         """The same, with every other backend that seemed to work as degraded by `cause`."""

@@ -76,7 +76,8 @@ class KeyService:
         if len(ciphertext) > MAX_CIPHERTEXT:
             raise NoWritingKey(f"{kek.id} makes ciphertexts over the apiserver's {MAX_CIPHERTEXT} bytes")
         wrapped = WrappedDek(key_id, ciphertext)
-        wrapped = policy.recovery.annotate(wrapped, dek) if policy.recovery else wrapped
+        if recovery := policy.recovery_for(kek):
+            wrapped = recovery.annotate(wrapped, dek)
         self._memory.keep_dek(slot_of(key_id, ciphertext, wrapped.annotations), kek.id, dek)
         return wrapped
 
@@ -123,6 +124,8 @@ class KeyService:
         backend_set, (healthz, key_id) = self._active.serving, self.status()
         backends = tuple(monitor.report() for monitor in backend_set.monitors)
         missing = self._missing.recent(lambda wrapped: self._route(wrapped, []) is not None)
+        active = backend_set.writer.state.active
+        recovery = backend_set.policy.recovery_for(active) if active else backend_set.policy.recovery
         return Report(
             overall_state(backends),
             healthz,
@@ -133,6 +136,7 @@ class KeyService:
             (*backend_set.warnings(), *(_ASKED_IN_VAIN.format(quoted(key_id)) for key_id in missing)),
             lost_key_ids=tuple(sorted(kek for monitor in backend_set.monitors for kek in monitor.state.lost)),
             missing_key_ids=missing,
+            recovery_public_key=str(recovery or ""),
             key_active_seconds=self._active.shared.hooks.clock() - self._active.writing_since,
         )
 

@@ -255,6 +255,7 @@ class Report(_message.Message):
     LOST_KEY_IDS_FIELD_NUMBER: _builtins.int
     RESTART_PROBLEM_FIELD_NUMBER: _builtins.int
     MIGRATING_FIELD_NUMBER: _builtins.int
+    RECOVERY_PUBLIC_KEY_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"ok", "degraded" or "failed"."""
     healthz: _builtins.str
@@ -272,6 +273,8 @@ class Report(_message.Message):
     """Why the last trial of a restart failed."""
     migrating: _builtins.bool
     """`kmsplugin migrate` has begun on this node, and has not ended."""
+    recovery_public_key: _builtins.str
+    """The one to which new DEKs are sealed, from the config or from the keyring."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendReport]: ...
     @_builtins.property
@@ -308,10 +311,11 @@ class Report(_message.Message):
         lost_key_ids: _abc.Iterable[_builtins.str] | None = ...,
         restart_problem: _builtins.str = ...,
         migrating: _builtins.bool = ...,
+        recovery_public_key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "log_lines_dropped", b"log_lines_dropped", "lost_key_ids", b"lost_key_ids", "migrating", b"migrating", "missing_key_ids", b"missing_key_ids", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "restart_problem", b"restart_problem", "socket_problem", b"socket_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "log_lines_dropped", b"log_lines_dropped", "lost_key_ids", b"lost_key_ids", "migrating", b"migrating", "missing_key_ids", b"missing_key_ids", "recovery_public_key", b"recovery_public_key", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "restart_problem", b"restart_problem", "socket_problem", b"socket_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

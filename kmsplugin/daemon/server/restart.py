@@ -9,6 +9,7 @@ import os
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import asdict
 
@@ -28,6 +29,13 @@ _SETTINGS_THAT_MATTER = ("backend", "key_hierarchy", "recovery_public_key", "soc
 _RETRY = 300.0
 # Vault locks a role after five failed logins, from all nodes together. So a trial does not repeat one.
 _REJECTION_KEPT = 24 * 3600.0
+
+
+class _Tried(NamedTuple):
+    """What a new daemon would find in one backend."""
+
+    report: BackendReport
+    active: Kek | None = None
 
 
 class RestartTrial:
@@ -87,38 +95,38 @@ class RestartTrial:
         tried = await asyncio.gather(
             *(self._try_backend(config, at, name, may_use_pin) for at, name in enumerate(names))
         )
-        active = next((Kek(key.id, key.version) for key in tried[0].keys if key.active), None)
+        reports, active = tuple(each.report for each in tried), tried[0].active
         return RestartReport(
-            config_problem=shared_id([(each.name, [key.id for key in each.keys]) for each in tried]) or "",
+            config_problem=shared_id([(each.name, [key.id for key in each.keys]) for each in reports]) or "",
             changed_settings=changed,
             key_id=config.policy.key_id(active) if active else "",
-            backends=tuple(tried),
+            backends=reports,
         )
 
-    async def _try_backend(self, config: Config, at: int, name: str, may_use_pin: bool) -> BackendReport:
+    async def _try_backend(self, config: Config, at: int, name: str, may_use_pin: bool) -> _Tried:
         settings, untried = config.backend[at], BackendReport(name, at == 0, "degraded")
         serving = next(
             (each.report() for each in self._active.serving.monitors if each.backend is self._pool.running(settings)),
             None,
         )
         if serving and serving.state != "ok":
-            return replace(untried, state="failed", cause=serving.cause)
+            return _Tried(replace(untried, state="failed", cause=serving.cause))
         if isinstance(settings, Pkcs11Config) and (serving or not may_use_pin):
-            return self._without_login(settings, serving, untried)
+            report = self._without_login(settings, serving, untried)
+            return _Tried(report, next((Kek(key.id, key.version) for key in report.keys if key.active), None))
         credential = _credential_of(settings)
         until, cause = self._rejected.get(credential, (0, ""))
         if time.monotonic() >= until:
             try:
                 listing = await self._caller.call("list", lambda: self._open(config, at), Deadline.after(0))
-                return replace(
-                    untried, state="ok", keys=tuple(KeyReport.of(kek, listing.active) for kek in listing.keys)
-                )
+                keys = tuple(KeyReport.of(kek, listing.active) for kek in listing.keys)
+                return _Tried(replace(untried, state="ok", keys=keys), listing.active)
             except LoginRejected as error:
                 cause = f"{error}. That login is not tried again for a day, unless its file changes"
                 self._rejected[credential] = time.monotonic() + _REJECTION_KEPT, cause
             except KmsError as error:
                 cause = str(error)
-        return replace(untried, state="failed", cause=cause)
+        return _Tried(replace(untried, state="failed", cause=cause))
 
     def _open(self, config: Config, at: int) -> Listing:
         with contextlib.closing(open_backend(config.backend[at], self._pool.pins)) as backend:

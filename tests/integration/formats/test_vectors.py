@@ -14,6 +14,7 @@ from tests.harness.vault import TransitKey
 
 FILES = {path.stem: json.loads(path.read_text()) for path in (ROOT / "tests/vectors").glob("*.json")}
 RECOVERY, POST_QUANTUM, SHARES, SEALED, _ = map(FILES.pop, ("recovery", "post-quantum", "shares", "sealed", "lease"))
+KEYRING_V2 = FILES.pop("keyring-v2")
 KEKS = {
     "local": lambda file: decoder.local_keks(file["keyring"]),
     "vault": lambda file: decoder.vault_keks(file["backup"]),
@@ -140,3 +141,21 @@ def test_the_worked_example_is_right():
     assert (
         decoder.open_object(dek, bytes.fromhex(given["data"]), given["etcd key"].encode()).decode() == given["object"]
     )
+
+
+def test_a_v2_keyring_opens_its_vectors_and_seals_new_deks_to_its_own_recovery_key(plugin):
+    keyring, private_key = KEYRING_V2["keyring"], KEYRING_V2["private_key"]
+    plugin.keyring.write_text(keyring)
+    new = plugin.start().encrypt()
+    assert new.key_id == KEYRING_V2["key_id"] and new.key_id.endswith(f"+r{decoder.recovery_key_of(keyring)}")
+    for wrapped in (new, *map(stored, KEYRING_V2["vectors"])):
+        assert plugin.decrypt(wrapped) == DEK
+        assert decoder.open_dek(decoder.local_keks(keyring), wrapped.key_id, wrapped.ciphertext) == DEK
+        assert decoder.recover_dek(private_key, wrapped.key_id, wrapped.ciphertext, wrapped.annotations) == DEK
+    assert plugin.run("key", "export").stdout == keyring
+
+
+@pytest.mark.parametrize("damaged", KEYRING_V2["damaged"], ids=lambda each: each["name"])
+def test_a_damaged_v2_keyring_is_refused(plugin, damaged):
+    plugin.keyring.write_text(damaged["keyring"])
+    assert damaged["error"] in plugin.run("key", "list", code=1).stderr

@@ -6,7 +6,7 @@ import contextlib
 import json
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -18,8 +18,9 @@ from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.errors import Unavailable
 from kmsplugin.daemon.files import without_repeats
 from kmsplugin.daemon.formats import aead, keyid
+from kmsplugin.daemon.formats.recovery import PublicKey
 
-_FORMAT = "kmsplugin-keyring-v1"
+_FORMAT_V1, _FORMAT_V2 = "kmsplugin-keyring-v1", "kmsplugin-keyring-v2"
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,11 @@ class Entry:
 
 @dataclass(frozen=True)
 class Keyring:
+    """The versions of a local KEK. It is stored as v2 only if it has a recovery key, so a v1 file stays v1."""
+
     entries: tuple[Entry, ...]
     active: int | None
+    recovery: PublicKey | None = None
 
     @cached_property
     def by_id(self) -> dict[str, Entry]:
@@ -52,14 +56,17 @@ class Keyring:
 
     @property
     def keks(self) -> tuple[Kek, ...]:
-        return tuple(entry.kek for entry in self.entries)
+        return tuple(replace(entry.kek, recovery=self.recovery) for entry in self.entries)
 
     def encode(self) -> bytes:
         keys = [
             _StoredKey(entry.version, entry.kek.id, entry.created, base64.b64encode(entry.material).decode())
             for entry in sorted(self.entries, key=lambda entry: entry.version)
         ]
-        return msgspec.json.format(msgspec.json.encode(_Stored(_FORMAT, self.active, keys))) + b"\n"
+        stored = _StoredV1(_FORMAT_V1, self.active, keys)
+        if self.recovery:
+            stored = _StoredV2(_FORMAT_V2, self.active, keys, str(self.recovery))
+        return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
 
 
 # Unknown fields are refused: a rewrite would drop them, and they might be somebody's keys.
@@ -70,19 +77,23 @@ class _StoredKey(msgspec.Struct, forbid_unknown_fields=True):
     key: str
 
 
-class _Stored(msgspec.Struct, forbid_unknown_fields=True):
+class _StoredV1(msgspec.Struct, forbid_unknown_fields=True):
     format: str
     active: int | None
     keys: list[_StoredKey]
 
 
+class _StoredV2(_StoredV1):
+    recovery_public_key: str
+
+
 def decode(text: str, path: Path) -> Keyring:
     with damage_explained(text, path):
         document = document_of(text)
-        if (kind := document.get("format")) != _FORMAT:
+        if (kind := document.get("format")) not in (_FORMAT_V1, _FORMAT_V2):
             newer = isinstance(kind, str) and kind.startswith("kmsplugin-keyring-")
             raise Unavailable(f"{path} is {'from a newer kmsplugin' if newer else 'not a kmsplugin keyring'}")
-        stored = msgspec.convert(document, _Stored)
+        stored = msgspec.convert(document, _StoredV2 if kind == _FORMAT_V2 else _StoredV1)
         entries = tuple(_entry(key) for key in stored.keys)
         versions = [entry.version for entry in entries]
         if len(set(versions)) < len(versions):
@@ -91,7 +102,7 @@ def decode(text: str, path: Path) -> Keyring:
             raise ValueError("it lists no key")
         if stored.active is not None and stored.active not in versions:
             raise ValueError(f"the active version, {stored.active}, is not in it")
-        return Keyring(entries, stored.active)
+        return Keyring(entries, stored.active, _recovery_key(stored))
 
 
 def document_of(text: str) -> dict[str, Any]:
@@ -116,6 +127,13 @@ def damage_explained(text: str, path: Path) -> Iterator[None]:
     else:
         return
     raise Unavailable(f"keyring {path} is damaged: {cause}; restore it from a backup or another node")
+
+
+def _recovery_key(stored: _StoredV1) -> PublicKey | None:
+    try:
+        return PublicKey.parse(stored.recovery_public_key) if isinstance(stored, _StoredV2) else None
+    except ValueError:
+        raise ValueError("its recovery_public_key is cut short, or does not match its checksum") from None
 
 
 def _entry(stored: _StoredKey) -> Entry:
