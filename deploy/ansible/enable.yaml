@@ -5,6 +5,7 @@
 # kmsplugin_package  The .deb or .rpm. Leave it out if kmsplugin is installed.
 # kmsplugin_config   A config.toml for every node. For Vault or an HSM, make the key and the credentials first.
 # kmsplugin_tpm      true seals each new keyring to its node's TPM. The config must give recovery_public_key.
+# kmsplugin_recovery_dir  The controller's folder for a new keyring's recovery key. Default: your home folder.
 # kmsplugin_flags    Further flags for `kmsplugin enable`, such as "--resource configmaps".
 - name: Turn encryption on
   hosts: control_plane

@@ -5,6 +5,7 @@
 # kmsplugin_config  The config.toml to end up with. For Vault or an HSM, make the key and the credentials first. A local
 #                   keyring that no node has yet is made, and copied to every node.
 # kmsplugin_tpm     true seals each new keyring to its node's TPM. The config must give recovery_public_key.
+# kmsplugin_recovery_dir  The controller's folder for a new keyring's recovery key. Default: your home folder.
 # kmsplugin_flags   Further flags for `kmsplugin migrate`. A file that they name must be on every node already.
 - name: Move to another config
   hosts: control_plane

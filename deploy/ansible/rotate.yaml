@@ -2,7 +2,7 @@
 #
 #   ansible-playbook -i INVENTORY rotate.yaml
 #
-# Back up the keyring afterwards.
+# If there is no recovery key, back up the keyring afterwards.
 - name: Rotate the keyring
   hosts: control_plane
   become: true

@@ -15,8 +15,8 @@ _DOCTOR_LEVELS = {"proven": "ok", "failed": "failure", "unproven": "warning", "w
 class Finding(msgspec.Struct, frozen=True, rename={"topic": "question", "message": "evidence", "fix": "cure"}):
     """What was found, and what to do about it. It is written to JSON under the names that `check --json` uses.
 
-    "unproven" means that something could not be seen, which never counts as good. "warning" is a risk that only
-    `doctor` looks for.
+    "unproven" means that something could not be seen, which never counts as good. "warning" is a risk for later,
+    which fails no command.
     """
 
     status: Literal["proven", "failed", "unproven", "warning"]
@@ -42,7 +42,7 @@ class Finding(msgspec.Struct, frozen=True, rename={"topic": "question", "message
 
 
 def all_proven(findings: Iterable[Finding]) -> bool:
-    return all(finding.status == "proven" for finding in findings)
+    return all(finding.status in ("proven", "warning") for finding in findings)
 
 
 def failures(findings: Iterable[Finding]) -> list[Finding]:

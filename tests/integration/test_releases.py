@@ -35,7 +35,7 @@ def test_each_opens_the_others_ciphertexts_under_the_same_key_ids(
     backend = {"local": new.local, "vault": transit.backend(), "pkcs11": softhsm.backend()}[kind]
     public_key = cli("recovery-key", folder / "recovery.pem").stdout.strip()
     if kind != "vault":
-        new.configure(backend).run("key", "init")
+        new.configure(backend).run("key", "init", *(["--no-recovery-key"] if kind == "local" else []))
     for hierarchy, recovery in itertools.product((False, True), (None, public_key)):
         for plugin, command in ((old, command_of(commit)), (new, COMMAND)):
             plugin.configure(backend, key_hierarchy=hierarchy, recovery_public_key=recovery).restart(command=[command])

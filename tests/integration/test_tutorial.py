@@ -5,12 +5,14 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.harness.kubeadm import own_network
 from tests.harness.processes import ROOT, Process, tool
 
 # What differs from run to run: a key's fingerprint, the demo's folder, a time, and the number of Kubernetes' own
 # objects.
-VARYING = r"(?<=:)[0-9a-f]{16}|(?<=demo\.)\w{4}|\d{4}-\d\d-\d\d [\d:]+Z|\d+(?= in all)"
+VARYING = r"(?<=:)[0-9a-f]{16}|(?<=\+r)[0-9a-f]{8}|(?<=demo\.)\w{4}|\d{4}-\d\d-\d\d [\d:]+Z|\d+(?= in all)"
 
 
 def as_pattern(shown):
@@ -19,6 +21,7 @@ def as_pattern(shown):
     return "".join(r"(.*\n)*" if line == "..." else re.escape(line).replace(r"\.\.\.", ".*") + r"\n" for line in lines)
 
 
+@pytest.mark.slow
 def test_the_tutorial_prints_what_it_shows_and_the_demo_cleans_up(folder):
     tool("kube-apiserver")
     page = "".join(re.findall(r"```console\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S))

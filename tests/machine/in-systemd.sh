@@ -124,5 +124,5 @@ grep 'changed=[1-9]' /root/said
 play
 grep 'changed=0' /root/said
 systemctl start kmsplugin
-eventually '[[ $(key_id) == local:v1:*+h ]]'
+eventually '[[ $(key_id) == local:v1:*+h+r* ]]'
 echo "All checks passed."

@@ -11,5 +11,5 @@
   changed_when: false
   failed_when: >-
     '"findings"' not in proof.stdout or
-    (proof.stdout | from_json).findings | rejectattr('status', '==', 'proven')
+    (proof.stdout | from_json).findings | rejectattr('status', 'in', ['proven', 'warning'])
     | rejectattr('question', '==', 'encrypted') | list | length > 0

@@ -10,5 +10,8 @@
       ansible.builtin.command: kmsplugin key init {{ '--tpm' if kmsplugin_tpm | default(false) | bool else '' }}
       when: holders | length == 0 and inventory_hostname == holder
 
+    - ansible.builtin.import_tasks: recovery-key.yaml
+      when: backend.name == 'local'
+
     - ansible.builtin.import_tasks: share.yaml
       when: backend.name == 'local'

@@ -64,6 +64,12 @@ def rotate_keys(job: Job, admin: KeyAdmin) -> Result:
 
 def rotate_if_older(job: Job, admin: KeyAdmin, seconds: float) -> Result:
     """For a timer on every node. Each reads the key's age only once it holds the cluster's lock."""
+    active = keyid.parse(job.setup.active_key_id())
+    if admin.copied_by_hand and active and active.recovery is None:
+        raise KmsError(
+            "this keyring has no recovery key, and nobody would be there to back up a key that a timer makes",
+            "set one as docs/recovery.md shows, or rotate by hand, without --if-older-than",
+        )
     with contextlib.ExitStack() as stack:
 
         def obstacles() -> list[str]:

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from kmsplugin import __version__
 from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.checks import rules
 from kmsplugin.tool.checks.facts import Apiserver, EtcdCluster, Facts
 from kmsplugin.tool.checks.metrics import write_metrics
+from kmsplugin.tool.checks.risks import risks_of
 from kmsplugin.tool.checks.rows import Row, rows_of
 from kmsplugin.tool.checks.rules import causes, encryption, visibility
 from kmsplugin.tool.checks.rules.encryption import ALL_ENCRYPTED
@@ -137,6 +139,8 @@ def _gather(
     judged = proposed or current
     facts = survey.scan(survey.look(current, proposed), judged, ALL_ENCRYPTED.scope, judged.opener())
     findings = rules.check_change(facts) if change else causes.explained(facts, rules.check(facts))
+    if isinstance(current.report, Report):
+        findings += risks_of(current.report)
     ok, keys = all_proven(findings), current.here.keys
     if not facts.storage.foreign:
         survey.record(facts, keys.on_the_way_to(facts.here.keys) if ok and change else keys)

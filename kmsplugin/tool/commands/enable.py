@@ -9,8 +9,10 @@ from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.actions.providers.change import change_providers
 from kmsplugin.tool.actions.providers.situation import Request
+from kmsplugin.tool.checks.risks import risks_of
 from kmsplugin.tool.checks.survey import ClusterFlags
 from kmsplugin.tool.client import DaemonClient, KeySource, NotConnected, ask_to_refresh, daemon_of
+from kmsplugin.tool.commands.announce import tell_about_recovery
 from kmsplugin.tool.commands.options import Parsed, command
 from kmsplugin.tool.commands.rollout_options import report_outcome, rollout_options
 from kmsplugin.tool.etcd.resources import Resource
@@ -48,6 +50,11 @@ def enable(
     with contextlib.ExitStack() as stack:
         key_source = _started_daemon(source, stack, dry_run=dry_run)
         outcome = change_providers(Request(True, source.address(), resources), where, key_source, wait, dry_run=dry_run)
+        if outcome.ok and not dry_run:
+            report = key_source.refresh()
+            tell_about_recovery(report.key_id)
+            for risk in risks_of(report):
+                tell(f"Warning: {risk}.")
     done = "every apiserver encrypts with kmsplugin alone, and every encrypted object is under its active key."
     return report_outcome(outcome, done, as_json)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from kmsplugin.daemon.backends import open_backend
 from kmsplugin.daemon.config.load import ConfigSource
-from kmsplugin.daemon.config.schema import VaultConfig
+from kmsplugin.daemon.config.schema import LocalConfig, VaultConfig
 from kmsplugin.daemon.core.backend_set import unique_names
-from kmsplugin.daemon.core.report import BackendReport, KeyReport
+from kmsplugin.daemon.core.report import BackendReport, KeyReport, State
 from kmsplugin.daemon.errors import ConfigError, KmsError, NoWritingKey
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.commands.options import command, json_option, token_option
@@ -31,7 +31,8 @@ def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> in
     backends = [open_backend(with_token(backend, token_file), pins) for backend in config.backend]
     reports: list[BackendReport] = []
     retired: dict[str, list[int]] = {}
-    for name, backend in zip(unique_names([backend.name for backend in backends]), backends, strict=True):
+    names = unique_names([backend.name for backend in backends])
+    for name, backend, settings in zip(names, backends, config.backend, strict=True):
         try:
             with contextlib.closing(backend):
                 listing = backend.list_keys()
@@ -41,7 +42,9 @@ def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> in
             cause = "" if listing.active or only_decrypts else str(listing.writer)
         except KmsError as error:
             keys, cause = (), str(error)
-        reports.append(BackendReport(name, not reports, "failed" if cause else "ok", cause, keys=keys))
+        keyring = str(settings.keyring) if isinstance(settings, LocalConfig) else ""
+        state: State = "failed" if cause else "ok"
+        reports.append(BackendReport(name, not reports, state, cause, keys=keys, keyring=keyring))
     problems = [f"{report.name}: {report.cause}" for report in reports if report.cause]
     if as_json:
         print_json({"backends": reports, "retired_versions": retired}, ok=not problems)

@@ -8,7 +8,7 @@ from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.actions.switch_key import refuse_if_others_lack
 from kmsplugin.tool.checks.survey import ClusterFlags
-from kmsplugin.tool.commands.announce import announce
+from kmsplugin.tool.commands.announce import announce, tell_if_backup_is_outdated
 from kmsplugin.tool.commands.cluster_options import with_cluster
 from kmsplugin.tool.commands.options import command, force_option, json_option, token_option
 from kmsplugin.tool.keys.opening import opened_admin
@@ -36,3 +36,4 @@ def key_rotate(
             admin.list_keys()  # A keyring that does not open is the first thing to report.
             refuse_if_others_lack(config, where, admin, None)
         announce(config, admin, admin.rotate(stage=stage), "Added", as_json)
+        tell_if_backup_is_outdated(config, admin)

@@ -8,6 +8,7 @@ from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.errors import ConfigError
 from kmsplugin.tool.actions import rotate
 from kmsplugin.tool.actions.reencrypt import Job, Result
+from kmsplugin.tool.commands.announce import tell_if_backup_is_outdated
 from kmsplugin.tool.commands.options import DURATION, command, token_option
 from kmsplugin.tool.commands.rewrite_options import with_job
 from kmsplugin.tool.keys.opening import opened_admin
@@ -38,6 +39,8 @@ def rotate_keys(source: ConfigSource, job: Job, token_file: Path | None, age: fl
         )
     with opened_admin(config, token_file) as admin:
         result = rotate.rotate_keys(job, admin) if age is None else rotate.rotate_if_older(job, admin, age)
+        if result.rotated:
+            tell_if_backup_is_outdated(config, admin)
     if not result.ok and result.rotated:
         tell(f"The key was added, but not every object is under it. Once the causes are fixed, {rotate.FINISH}")
     return result

@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kmsplugin.daemon import atomic, files
@@ -18,6 +18,7 @@ from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.daemon.formats.recovery import PrivateKey, PublicKey
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.keys.admin import find_id, find_version
+from kmsplugin.tool.keys.recovery import private_key_beside, private_key_file, read_or_create_key, still_on_node
 
 _TO_OTHERS = "`kmsplugin key export | ssh NODE kmsplugin key import`"
 
@@ -42,29 +43,33 @@ class LocalAdmin(LocalBackend):
         super().__init__(config.keyring, config.tpm, recovery_keys)
         self._recovery = recovery
 
-    def init(self, *, seal: bool = False) -> Kek:
+    def init(self, *, seal: bool = False, make_recovery_key: bool = False) -> Kek:
         if os.path.lexists(self._path):
             raise self._exists(seal)
-        entry = Entry.generate(1)
-        ring = Keyring((entry,), 1)
         try:
+            # The private key is written first, so that no keyring names a recovery key that nobody has.
+            recovery = read_or_create_key(private_key_file(self._path)).public if make_recovery_key else None
+            ring = Keyring((Entry.generate(1),), 1, recovery)
             atomic.create_with_folder(self._path, self._encode(ring, Opened(ring, seal)))
         except FileExistsError:
             raise self._exists(seal) from None
         except OSError as error:
             raise KmsError(f"cannot create keyring {self._path}: {error.strerror}") from None
-        return entry.kek
+        return ring.keks[0]
 
     def rotate(self, *, stage: bool) -> Kek:
         with self._locked() as path:
             ring = self._read().ring
+            self._refuse_while_private_key_is_here(ring)
             entry = Entry.generate(max(entry.version for entry in ring.entries) + 1)
-            self._replace(path, Keyring((*ring.entries, entry), ring.active if stage else entry.version))
-        return entry.kek
+            ring = replace(ring, entries=(*ring.entries, entry), active=ring.active if stage else entry.version)
+            self._replace(path, ring)
+        return find_version(ring.keks, entry.version)
 
     def prove_rotation(self, age: float) -> None:
         with self._locked() as path:
             opened = self._read()
+            self._refuse_while_private_key_is_here(opened.ring)
             atomic.try_replacing(path, len(self._encode(opened.ring, opened)))
 
     def activate(self, version: int | None) -> Kek:
@@ -77,7 +82,7 @@ class LocalAdmin(LocalBackend):
                     f"staged on another node, bring it here first, by running this there: {_TO_OTHERS}"
                 )
             if kek.version != ring.active:
-                self._replace(path, Keyring(ring.entries, kek.version))
+                self._replace(path, replace(ring, active=kek.version))
         return kek
 
     def retired_with(self, kek: Kek) -> tuple[Kek, ...]:
@@ -98,7 +103,7 @@ class LocalAdmin(LocalBackend):
             form = old if old and old.sealed and not current.sealed else current
             # The archive is written first: a kill between the two writes leaves the key in both files.
             atomic.replace_file(archive, self._encode(Keyring((*_without(kept, kek), entry), None), form), like=path)
-            self._replace(path, Keyring(_without(current.ring.entries, kek), current.ring.active))
+            self._replace(path, replace(current.ring, entries=_without(current.ring.entries, kek)))
         return (
             f"Moved {kek.id} to {archive}. Back both files up, and retire it on the other nodes too. "
             "If a restored backup needs it, `kmsplugin migrate --keyring` takes the archive."
@@ -107,10 +112,12 @@ class LocalAdmin(LocalBackend):
     def seal(self, confirm: Callable[[], None]) -> list[Path]:
         """Seals the keyring and its archive, or seals them anew. Puts both back if `confirm` then raises."""
         with self._locked() as path:
-            found = {_archive_of(path): self._read_archive(path), path: self._read()}
+            current = self._read()
+            found = {_archive_of(path): self._read_archive(path), path: current}
             self._refuse_unused_recovery_key(*found.values())
+            self._refuse_while_private_key_is_here(current.ring)
             drafts = {
-                file: self._encode(opened.ring, Opened(opened.ring, True, opened.recovery))
+                file: self._encode(opened.ring, Opened(opened.ring, True, opened.recovery or current.ring.recovery))
                 for file, opened in found.items()
                 if opened
             }
@@ -153,6 +160,9 @@ class LocalAdmin(LocalBackend):
             self._refuse_unused_recovery_key(opened, current, archive)
             archived = archive.ring.entries if archive else ()
             merged = merge(current.ring if current else None, archived, offered, with_retired=with_retired)
+            # A key that the other node already encrypts with is a repair, which must not wait for anything.
+            if current and any(entry.version > (offered.active or entry.version) for entry in merged.added):
+                self._refuse_while_private_key_is_here(current.ring)
             # With a recovery key at hand, the files here may be a dead TPM's.
             if self._recovery_keys and archive and archive.sealed:
                 atomic.replace_file(file := _archive_of(path), self._encode(archive.ring, archive), like=file)
@@ -171,6 +181,8 @@ class LocalAdmin(LocalBackend):
                     "run `kmsplugin key activate` on each"
                 )
                 yield Finding("warning", "staged key", f"{kek.id} is staged, and does not encrypt yet", fix)
+        if private_key := self._private_key_here(current.ring):
+            yield still_on_node(private_key)
         for draft in _drafts_beside(path):
             message = f"a command that was killed has left {draft}, which may hold keys in the clear"
             yield Finding("warning", "draft", message, f"run `{shlex.join(['rm', str(draft)])}`")
@@ -186,7 +198,7 @@ class LocalAdmin(LocalBackend):
         again = "run `kmsplugin key seal`, and back the file up again"
         if not opened.sealed:
             if self._tpm.present():
-                fix = "set recovery_public_key, and run `kmsplugin key seal`; see docs/tpm.md"
+                fix = "run `kmsplugin key seal`, which needs a recovery key; see docs/tpm.md"
                 yield Finding("warning", "sealing", f"{path} is not sealed, and this machine has a TPM", fix)
         elif opened.recovery is None:
             yield Finding("failed", "sealing", f"no recovery key opens {path}, which was altered", again)
@@ -209,6 +221,16 @@ class LocalAdmin(LocalBackend):
         if self._recovery_keys and not any(each and each.sealed for each in keyrings):
             raise ConfigError("--recovery-key opens a sealed keyring, and this one is not sealed")
 
+    def _private_key_here(self, ring: Keyring) -> Path | None:
+        recovery = self._recovery or ring.recovery
+        return private_key_beside(self._path, recovery.fingerprint if recovery else None)
+
+    def _refuse_while_private_key_is_here(self, ring: Keyring) -> None:
+        """Whoever has copied this disk can open what any later key protects, and any sealed keyring."""
+        if path := self._private_key_here(ring):
+            finding = still_on_node(path)
+            raise KmsError(f"{finding.message}, and it would undo what this command protects", finding.fix)
+
     def _exists(self, seal: bool) -> KmsError:
         fix = "`kmsplugin key seal` seals it" if seal else "`kmsplugin key rotate` adds a key"
         return KmsError(f"keyring {self._path} already exists", fix)
@@ -220,7 +242,7 @@ class LocalAdmin(LocalBackend):
         """The bytes of `ring` in the form of another file. Sealed ones have been opened again by the TPM."""
         if not form.sealed:
             return ring.encode()
-        if (recovery := self._recovery or form.recovery) is None:
+        if (recovery := self._recovery or form.recovery or ring.recovery) is None:
             raise ConfigError(
                 "sealing needs recovery_public_key in the config, since a TPM dies with its mainboard; "
                 "make one off the cluster with `kmsplugin recovery-key FILE`"
@@ -258,7 +280,7 @@ def _without(entries: tuple[Entry, ...], kek: Kek) -> tuple[Entry, ...]:
 
 
 def merge(ours: Keyring | None, archived: tuple[Entry, ...], offered: Keyring, *, with_retired: bool) -> MergeResult:
-    """What an import makes of two keyrings. It never drops a key, nor changes which one is active."""
+    """What an import makes of two keyrings. It never drops a key, nor changes the active or the recovery key."""
     held = ours.entries if ours else ()
     known = {entry.version: entry.kek.id for entry in (*archived, *held)}
     for entry in offered.entries:
@@ -277,4 +299,4 @@ def merge(ours: Keyring | None, archived: tuple[Entry, ...], offered: Keyring, *
     added = tuple(entry for entry in lacking if entry not in retired)
     if ours is None and (not added or any(entry.version == offered.active for entry in retired)):
         raise KmsError("the import is older than this node's archive, which has retired its keys; import a newer one")
-    return MergeResult(Keyring((*held, *added), ours.active if ours else offered.active), added, retired)
+    return MergeResult(replace(ours or offered, entries=(*held, *added)), added, retired)

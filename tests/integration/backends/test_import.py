@@ -35,7 +35,7 @@ def test_new_keys_arrive_staged_and_a_running_daemon_takes_them_at_once(new_plug
 
 def test_a_retired_key_comes_back_only_when_asked_even_with_the_archive_gone(new_plugin):
     one, two = new_plugin(), new_plugin()
-    one.run("key", "init")
+    one.run("key", "init", "--no-recovery-key")
     one.run("key", "rotate")
     old, new = ids(one)
     file = json.loads(one.keyring.read_text())
@@ -52,7 +52,7 @@ def test_a_retired_key_comes_back_only_when_asked_even_with_the_archive_gone(new
 def test_a_bad_import_changes_nothing(new_plugin, given, cause):
     one, two = new_plugin(), new_plugin()
     for each in (one, two):
-        each.run("key", "init")
+        each.run("key", "init", "--no-recovery-key")
     before = two.keyring.read_bytes()
     assert cause in two.run("key", "import", input=one.keyring.read_text() if given is None else given, code=1).stderr
     assert "key seal" in carry(two, two, "--tpm", code=1)["error"]
@@ -60,7 +60,7 @@ def test_a_bad_import_changes_nothing(new_plugin, given, cause):
 
 
 def test_export_refuses_a_terminal_and_makes_its_file_private(plugin):
-    plugin.run("key", "init")
+    plugin.run("key", "init", "--no-recovery-key")
     command, (master, terminal) = [COMMAND, "key", "export", "--config", plugin.config], pty.openpty()
     assert subprocess.run(command, stdout=terminal, stderr=subprocess.DEVNULL).returncode == 2
     for descriptor in (master, terminal):

@@ -45,14 +45,14 @@ def test_init_makes_a_private_keyring_once(plugin):
 
 def test_racing_commands_lose_no_key(plugin):
     with ThreadPoolExecutor(6) as pool:
-        inits = list(pool.map(lambda _: plugin.json("key", "init", code=None), range(3)))
+        inits = list(pool.map(lambda _: plugin.json("key", "init", "--no-recovery-key", code=None), range(3)))
         rotations = list(pool.map(lambda _: plugin.json("key", "rotate"), range(6)))
     made = [result["key"]["id"] for result in inits + rotations if result["ok"]]
     assert len(made) == 7 and sorted(made) == ids(plugin)
 
 
 def test_a_rotation_killed_at_any_step_loses_no_key(plugin):
-    plugin.run("key", "init")
+    plugin.run("key", "init", "--no-recovery-key")
     after = ids(plugin)
     for step in range(20):
         command = [sys.executable, "-c", KILLED, str(step), "key", "rotate", "--config", plugin.config]
@@ -66,7 +66,7 @@ def test_a_rotation_killed_at_any_step_loses_no_key(plugin):
 
 
 def test_a_write_that_fails_leaves_the_keyring_as_it_was(plugin):
-    plugin.run("key", "init")
+    plugin.run("key", "init", "--no-recovery-key")
     before = plugin.keyring.read_bytes()
 
     def limit():
@@ -79,7 +79,7 @@ def test_a_write_that_fails_leaves_the_keyring_as_it_was(plugin):
 def test_root_keeps_the_owner_and_mode_that_the_service_user_needs(plugin):
     require_root()
     os.chown(plugin.folder, 4242, 4243)
-    plugin.run("key", "init")
+    plugin.run("key", "init", "--no-recovery-key")
     assert (plugin.keyring.stat().st_uid, plugin.keyring.stat().st_gid) == (4242, 4243)
     os.chown(plugin.keyring, 0, 4244)
     plugin.keyring.chmod(0o640)
@@ -92,14 +92,14 @@ def test_a_linked_keyring_is_changed_where_it_lives(plugin, folder):
     real = folder / "real.json"
     plugin.keyring.symlink_to(real)
     plugin.run("key", "init", code=1)
-    plugin.run("key", "init", "--keyring", real)
+    plugin.run("key", "init", "--no-recovery-key", "--keyring", real)
     plugin.run("key", "rotate")
     assert plugin.keyring.is_symlink() and len(ids(plugin, "--keyring", real)) == 2
 
 
 @pytest.mark.parametrize("command", ["rotate", "activate", "list"])
 def test_a_damaged_keyring_is_named_and_never_written_over(plugin, command):
-    plugin.run("key", "init")
+    plugin.run("key", "init", "--no-recovery-key")
     document = json.loads(plugin.keyring.read_text())
     document["keys"][0]["key"] = "A" * 43 + "="
     plugin.keyring.write_text(text := json.dumps(document))
@@ -108,7 +108,7 @@ def test_a_damaged_keyring_is_named_and_never_written_over(plugin, command):
 
 
 def test_activate_takes_a_version(plugin):
-    plugin.run("key", "init")
+    plugin.run("key", "init", "--no-recovery-key")
     second = plugin.json("key", "rotate", "--stage")["key"]["id"]
     plugin.run("key", "rotate", "--stage")
     assert plugin.json("key", "activate", "v2")["key"]["id"] == second
