@@ -18,9 +18,10 @@ from kmsplugin.tool.keys.opening import keyring_admin
 @backend_option
 @with_config
 def key_export(source: ConfigSource, recovery_keys: tuple[Path, ...], number: int) -> None:
-    """Print the local keyring, to copy it to another node.
+    """Print the local keyring, to copy it to another node or to back it up.
 
-    The keys are printed unencrypted, so the output must go to a pipe or a file.
+    The output has the retired keys of the archive too, so it is a whole backup. The keys are printed unencrypted,
+    so the output must go to a pipe or a file.
     """
     if sys.stdout.isatty():
         raise click.UsageError("The keys would stay in this terminal's history; send them to a pipe or a file.")

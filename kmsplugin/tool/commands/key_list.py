@@ -6,11 +6,13 @@ from pathlib import Path
 from kmsplugin.daemon.backends import open_backend
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import LocalConfig, VaultConfig
+from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.core.backend_set import unique_names
 from kmsplugin.daemon.core.report import BackendReport, KeyReport, State
 from kmsplugin.daemon.errors import ConfigError, KmsError, NoWritingKey
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.commands.options import command, json_option, token_option
+from kmsplugin.tool.keys.local import LocalAdmin
 from kmsplugin.tool.keys.opening import rejected_pins, with_token
 from kmsplugin.tool.output import format_time, print_json, print_table, tell
 
@@ -30,14 +32,16 @@ def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> in
     pins = rejected_pins(config)
     backends = [open_backend(with_token(backend, token_file), pins) for backend in config.backend]
     reports: list[BackendReport] = []
-    retired: dict[str, list[int]] = {}
+    retired: dict[str, dict[int, Kek | None]] = {}
     names = unique_names([backend.name for backend in backends])
     for name, backend, settings in zip(names, backends, config.backend, strict=True):
         try:
             with contextlib.closing(backend):
                 listing = backend.list_keys()
             keys = tuple(KeyReport.of(kek, listing.active) for kek in listing.keys)
-            retired |= {name: list(listing.retired)} if listing.retired else {}
+            retired[name] = dict.fromkeys(listing.retired)
+            if isinstance(settings, LocalConfig):
+                retired[name] = _archived(settings)
             only_decrypts = keys and isinstance(listing.writer, NoWritingKey)
             cause = "" if listing.active or only_decrypts else str(listing.writer)
         except KmsError as error:
@@ -47,16 +51,30 @@ def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> in
         reports.append(BackendReport(name, not reports, state, cause, keys=keys, keyring=keyring))
     problems = [f"{report.name}: {report.cause}" for report in reports if report.cause]
     if as_json:
-        print_json({"backends": reports, "retired_versions": retired}, ok=not problems)
+        versions = {name: list(keks) for name, keks in retired.items() if keks}
+        print_json({"backends": reports, "retired_versions": versions}, ok=not problems)
     elif rows := [
         (key.id, key.version, format_time(key.created), _role(each, key)) for each in reports for key in each.keys
     ]:
-        # Vault does not say when a retired version was made, so its whole id is not known.
-        old = [(f"{name}:v{version}", version, "unknown", "retired") for name in retired for version in retired[name]]
+        old = [_retired_row(name, version, kek) for name, keks in retired.items() for version, kek in keks.items()]
         print_table(("KEY ID", "VERSION", "CREATED", "ROLE"), [*old, *rows])
     for problem in problems:
         tell(f"kmsplugin: {problem}")
     return 1 if problems else 0
+
+
+def _archived(settings: LocalConfig) -> dict[int, Kek | None]:
+    """An archive that does not open is no fault of the keyring's, so the keyring is still listed."""
+    try:
+        return {entry.version: entry.kek for entry in LocalAdmin(settings).archived()}
+    except KmsError as error:
+        tell(f"Warning: the retired keys are not listed: {error}")
+        return {}
+
+
+def _retired_row(backend: str, version: int, kek: Kek | None) -> tuple[str, int, str, str]:
+    """Vault does not say when a retired version was made, so its whole id is not known."""
+    return kek.id if kek else f"{backend}:v{version}", version, format_time(kek.created if kek else None), "retired"
 
 
 def _role(backend: BackendReport, key: KeyReport) -> str:

@@ -105,7 +105,7 @@ class LocalAdmin(LocalBackend):
             atomic.replace_file(archive, self._encode(Keyring((*_without(kept, kek), entry), None), form), like=path)
             self._replace(path, replace(current.ring, entries=_without(current.ring.entries, kek)))
         return (
-            f"Moved {kek.id} to {archive}. Back both files up, and retire it on the other nodes too. "
+            f"Moved {kek.id} to {archive}. Retire it on the other nodes too. "
             "If a restored backup needs it, `kmsplugin migrate --keyring` takes the archive."
         )
 
@@ -143,9 +143,26 @@ class LocalAdmin(LocalBackend):
         return list(reversed(drafts))
 
     def export(self) -> bytes:
+        """The keyring with the keys of its archive, since an export is taken as a backup and old snapshots need them."""
         opened = LocalBackend(self._path, self._tpm.name, self._recovery_keys)._read()
         self._refuse_unused_recovery_key(opened)
-        return opened.ring.encode()
+        archived = self.archived()
+        for entry in archived:
+            if any(entry.version == other.version for other in opened.ring.entries):
+                raise KmsError(
+                    f"{self.archive} holds another keyring's version {entry.version}, which one export cannot also hold",
+                    "move that file off this node, and keep it for old backups",
+                )
+        return replace(opened.ring, entries=(*archived, *opened.ring.entries)).encode()
+
+    @property
+    def archive(self) -> Path:
+        return _archive_of(Path(os.path.realpath(self._path)))
+
+    def archived(self) -> tuple[Entry, ...]:
+        """The keys that are in the archive, and no longer in the keyring."""
+        archive, held = self._read_archive(Path(os.path.realpath(self._path))), self._read().ring.by_id
+        return tuple(entry for entry in archive.ring.entries if entry.kek.id not in held) if archive else ()
 
     def import_keys(
         self, text: str, source: Path, *, seal: bool, with_retired: bool, confirm: Callable[[Collection[str]], None]

@@ -69,3 +69,18 @@ def test_export_refuses_a_terminal_and_makes_its_file_private(plugin):
         copy.chmod(0o644)
         subprocess.run(command, stdout=file, check=True)
     assert copy.read_bytes() == plugin.keyring.read_bytes() and stat.S_IMODE(copy.stat().st_mode) == 0o600
+
+
+def test_an_export_and_the_list_have_the_retired_keys_and_an_import_leaves_them_retired(new_plugin, etcd):
+    one, two, rebuilt = new_plugin().start("--init"), new_plugin(), new_plugin()
+    old, (old_id,) = one.encrypt(), ids(one)
+    one.run("key", "rotate")
+    carry(one, two)
+    etcd.store("/registry/secrets/a/one", one.encrypt())
+    for node in (one, two):
+        node.run("key", "retire", "1", *etcd.flags)
+    assert one.json("key", "list")["retired_versions"] == {"local": [1]}
+    assert [line.split()[-1] for line in one.run("key", "list").stdout.splitlines() if old_id in line] == ["retired"]
+    assert carry(one, two)["left_out"] == [old_id]
+    carry(one, rebuilt)
+    assert rebuilt.start().decrypt(old) == DEK and rebuilt.status().key_id == one.status().key_id
