@@ -9,9 +9,9 @@ from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.formats import keyid
+from kmsplugin.tool.actions.key_guards import STAGING
 from kmsplugin.tool.actions.reencrypt import Job, Result
 from kmsplugin.tool.actions.rewrite import missing_right
-from kmsplugin.tool.actions.switch_key import STAGING
 from kmsplugin.tool.checks.rules import encryption, next_event, visibility
 from kmsplugin.tool.checks.rules.objects import describe
 from kmsplugin.tool.etcd.inventory import take_inventory

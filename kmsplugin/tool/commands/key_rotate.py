@@ -6,7 +6,7 @@ import click
 
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import with_config
-from kmsplugin.tool.actions.switch_key import refuse_if_others_lack
+from kmsplugin.tool.actions.key_guards import refuse_if_others_lack
 from kmsplugin.tool.checks.survey import ClusterFlags
 from kmsplugin.tool.commands.announce import announce, tell_if_backup_is_outdated
 from kmsplugin.tool.commands.cluster_options import with_cluster
