@@ -12,7 +12,7 @@ a_new_cluster_by_kubeadm() {
     rm -rf /etc/kubernetes/{manifests/*,enc} /var/lib/etcd/* /var/lib/kmsplugin /etc/kmsplugin /etc/tmpfiles.d/kmsplugin.conf /run/kmsplugin
     systemctl start etcd
     apt-get install --yes --reinstall ./kmsplugin_*.deb >/dev/null 2>&1
-    kmsplugin key init >/dev/null
+    kmsplugin key init --force >/dev/null  # The last cluster's admin.conf is still here.
     follow kubeadm.md "A new cluster"
     # This machine's own settings are the last lines of a ClusterConfiguration, so the example's can follow them.
     { cat /root/kubeadm.yaml; grep -v '^\(apiVersion\|kind\):' deploy/new-cluster/kubeadm.yaml; } >/root/new.yaml

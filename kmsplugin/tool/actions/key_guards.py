@@ -1,17 +1,20 @@
-"""Keeps a node with a local keyring from encrypting with a key that another node could not decrypt with."""
+"""Keeps a command that makes or activates a key from cutting a node off from what its cluster stores."""
 
-from kmsplugin.daemon.config.schema import Config
+import os
+
+from kmsplugin.daemon.backends import backend_name
+from kmsplugin.daemon.config.schema import BackendConfig, Config, LocalConfig
 from kmsplugin.daemon.core.backend import Kek
+from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.node_setup import NodeSetup
 from kmsplugin.tool.checks.rules import agreement, next_event
+from kmsplugin.tool.checks.rules.objects import describe
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
-from kmsplugin.tool.client import DaemonClient
-from kmsplugin.tool.etcd.client import EtcdUnreachable
+from kmsplugin.tool.client import DaemonClient, ask_to_refresh
 from kmsplugin.tool.keys.admin import KeyAdmin
-from kmsplugin.tool.output import tell
 
 STAGING = """each of the {count} control-plane nodes has its own copy of a local keyring, so rotate in steps:
   1. On this node:   kmsplugin key rotate --stage
@@ -21,46 +24,99 @@ STAGING = """each of the {count} control-plane nodes has its own copy of a local
   5. On any node:    kmsplugin reencrypt --all"""
 
 
+# A user who may not read the apiserver's manifest can still see that these exist.
+_CONTROL_PLANE_FILES = ("/etc/kubernetes/admin.conf", "/etc/rancher/k3s/k3s.yaml", "/etc/rancher/rke2/rke2.yaml")
+_USE_THE_CLUSTERS_KEY = (
+    "bring the cluster's keyring here with `kmsplugin key import BACKUP`, from a backup or from another node's "
+    "`kmsplugin key export`, or restore the key in its backend. If it is lost for good, pass --force, and move the "
+    "data to the new key with `kmsplugin migrate`, as docs/migration.md#a-lost-kek shows"
+)
+
+
 def refuse_if_others_lack(config: Config, where: ClusterFlags, admin: KeyAdmin, kek: Kek | None) -> None:
-    """`kek` is None for a key that is yet to be made. Where the cluster cannot be seen, this only warns."""
-    facts = _look(config, where)
-    if facts is None or (facts.api_problem and not facts.apiservers):
-        return tell(
-            "Warning: the cluster was not seen. If it has other control-plane nodes, "
-            "each must have this key before any encrypts with it."
-        )
+    """For `key rotate` and `key activate`. `kek` is None for a key that is yet to be made."""
+    survey = Survey(where, config.address)
+    facts, _ = _look(survey, config)
     rules, own = facts.here.rules, {each.id for each in admin.list_keys().keys}
     in_use = rules is None or any(provider.ours for provider in rules.all_providers)
     # A keyring that the daemon does not encrypt with yet, as in a move to it, can hurt no other node.
     active = keyid.parse(facts.here.keys.writes)
-    if facts.nodes <= 1 or not in_use or (active and active.kek not in own):
-        return None
-    if kek is None:
+    if not in_use or (active and active.kek not in own):
+        return
+    if facts.nodes > 1 and kek is None:
         raise KmsError(
             f"nothing was changed: {STAGING.format(count=facts.nodes)}\nOr pass --force, "
             "which makes the other nodes fail until they have the key"
         )
-    if facts.api_problem:
-        return tell(f"Warning: cannot see whether the other nodes have {kek.id}: {facts.api_problem}.")
-    if problems := [*agreement.lacking(facts, kek.id), *next_event.of_down_nodes(facts)]:
+    if problem := facts.api_problem or facts.down_problem:
+        if sign := sign_of_cluster(survey) or _kubeconfig_in_environment(where):
+            raise cannot_see(sign, problem)
+    elif kek and (problems := [*agreement.lacking(facts, kek.id), *next_event.of_down_nodes(facts)]):
         raise KmsError(
             "\n".join(["nothing was changed, and --force would activate the key anyway:", *map(str, problems)])
         )
-    return None
 
 
-def _look(config: Config, where: ClusterFlags) -> Facts | None:
+def refuse_if_cluster_has_a_key(config: Config, where: ClusterFlags, backend: BackendConfig) -> None:
+    """For `key init`, whose key would open nothing that the cluster has stored."""
+    report = ask_to_refresh(config.address)
+    if isinstance(report, Report) and _is_a_further_key(backend, report):
+        return
     survey = Survey(where, config.address)
+    sign = sign_of_cluster(survey)
+    if not (sign or _kubeconfig_in_environment(where)):
+        return
+    facts, etcd_problem = _look(survey, config)
+    for group in survey.count(facts).groups:
+        if group.protection.ours:
+            stored = f"this cluster stores {describe(group)} under {group.protection.key_id}"
+            raise KmsError(f"{stored}, which a new key would not open", _USE_THE_CLUSTERS_KEY)
+    for record in () if facts.api_problem else survey.node_records():
+        if record.keys.writes:
+            raise KmsError(
+                f"this cluster has a key already: {record.host} uses {record.keys.writes}", _USE_THE_CLUSTERS_KEY
+            )
+    if sign and not survey.etcds:
+        raise cannot_see(sign, etcd_problem)
+
+
+def sign_of_cluster(survey: Survey) -> str:
+    """What shows that this machine belongs to a cluster. Empty if nothing does."""
+    where = survey.where
+    if survey.node:
+        return f"this machine has an apiserver, by {survey.node.settings.source}"
+    if where.kube.kubeconfig or where.servers or where.etcd.endpoints:
+        return "a flag or a variable names a cluster"
+    return next((f"this machine has {path}" for path in _CONTROL_PLANE_FILES if os.path.lexists(path)), "")
+
+
+def cannot_see(sign: str, problem: str) -> KmsError:
+    return KmsError(
+        f"nothing was changed, because {sign}, and this command cannot see that cluster: {problem}",
+        "fix that, or pass --force to go ahead without the check",
+    )
+
+
+def _kubeconfig_in_environment(where: ClusterFlags) -> str:
+    return next((f"this user has the kubeconfig {path}" for path in where.kube.files if os.path.exists(path)), "")  # noqa: PTH110
+
+
+def _is_a_further_key(backend: BackendConfig, report: Report) -> bool:
+    """Whether the running daemon has its key elsewhere, as it does before `migrate`."""
+    writer = report.backends[0]
+    if isinstance(backend, LocalConfig):
+        return not writer.keyring or os.path.realpath(writer.keyring) != os.path.realpath(backend.keyring)
+    return writer.state == "ok" or writer.name != backend_name(backend)
+
+
+def _look(survey: Survey, config: Config) -> tuple[Facts, str]:
+    """Also returns why etcd was not read, if it was not."""
+    where, etcd_problem = survey.where, ""
     try:
-        if survey.node or where.etcd.endpoints:
-            survey.open_etcds()
-    except KmsError:
+        survey.open_etcds()
+    except KmsError as error:
         if where.etcd.endpoints:
             raise
-    try:
-        return survey.look(
-            NodeSetup.gather(where.encryption_config, survey.node, config.address, DaemonClient(config.address)),
-            wait_for_leases=False,
-        )
-    except EtcdUnreachable:
-        return None
+        etcd_problem = error.cause
+    setup = NodeSetup.gather(where.encryption_config, survey.node, config.address, DaemonClient(config.address))
+    return survey.look(setup, wait_for_leases=False), etcd_problem

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.errors import ConfigError, KmsError
+from kmsplugin.tool.actions.key_guards import cannot_see
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.rules import next_event, retirement, visibility
 from kmsplugin.tool.checks.survey import Survey
@@ -63,7 +64,7 @@ class RetiringKeys:
         return self.admin.named_by(protection.key_id, protection.transit_version, self.keks)
 
 
-def retire(retiring: RetiringKeys, survey: Survey, key_source: KeySource, wait: float) -> Retirement:
+def retire(retiring: RetiringKeys, survey: Survey, key_source: KeySource, wait: float, *, force: bool) -> Retirement:
     """The survey's etcds are open already."""
     began, ids = time.monotonic(), {kek.id for kek in retiring.keks}
     setup = survey.setup(key_source)
@@ -89,10 +90,18 @@ def retire(retiring: RetiringKeys, survey: Survey, key_source: KeySource, wait: 
         facts = survey.look(setup)
         return list(map(str, writers()))
 
+    def refuse_if_unseen() -> None:
+        unseen = retirement.unseen_apiservers(facts)
+        if not force and (unseen or (facts.api_problem and survey.node)):
+            problem = facts.api_problem or "it is older than 1.29, or its address must be given with --server"
+            raise cannot_see(f"apiserver {', '.join(unseen) or facts.host} may still encrypt with that key", problem)
+
     if writers():
         scan()  # Better to hear of a refusal now than after the wait. Only the scan that follows the wait can allow.
+        refuse_if_unseen()
         wait_while(look_again, wait)
     facts = scan()
+    refuse_if_unseen()
     if retiring.newest is not None:
         survey.record(facts, replace(setup.here.keys, holds=setup.here.keys.holds - ids))
     message = retiring.admin.retire(retiring.newest) if retiring.newest else _CLEARED.format(name=retiring.admin.name)

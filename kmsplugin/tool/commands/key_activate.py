@@ -15,7 +15,7 @@ from kmsplugin.tool.keys.opening import opened_admin
 
 @command("kmsplugin key activate")
 @click.argument("version", type=VERSION, required=False)
-@force_option
+@force_option("another control-plane node lacks the key, or the cluster cannot be seen")
 @json_option
 @with_cluster()
 @with_config

@@ -18,6 +18,7 @@ from kmsplugin.tool.commands.options import (
     backend_option,
     command,
     file_option,
+    force_option,
     json_option,
     token_option,
     wait_option,
@@ -31,6 +32,7 @@ from kmsplugin.tool.snapshot.needs import refuse_if_needed
 @command("kmsplugin key retire 1")
 @click.argument("version", type=VERSION, required=False)
 @file_option("--keep-for", multiple=True, help="Refuse if this etcd backup needs the key. Can be repeated.")
+@force_option("an apiserver cannot be seen, once the newer key is five minutes old")
 @backend_option
 @wait_option("6m")
 @token_option
@@ -41,6 +43,7 @@ def key_retire(
     source: ConfigSource,
     version: int | None,
     keep_for: tuple[Path, ...],
+    force: bool,
     where: ClusterFlags,
     wait: float,
     number: int,
@@ -72,7 +75,7 @@ def key_retire(
         if not isinstance(report, Report) or listed.isdisjoint(key.id for each in report.backends for key in each.keys):
             backends = tuple(with_token(backend, token_file) for backend in config.backend)
             key_source = stack.enter_context(opened_keys(replace(config, backend=backends)))
-        done = retire.retire(retiring, survey, key_source, wait)
+        done = retire.retire(retiring, survey, key_source, wait, force=force)
     ask_to_refresh(config.address)
     if as_json:
         print_json(done, ok=True)

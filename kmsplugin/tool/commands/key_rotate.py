@@ -16,7 +16,7 @@ from kmsplugin.tool.keys.opening import opened_admin
 
 @command("kmsplugin key rotate --stage")
 @click.option("--stage", is_flag=True, help="Add the version for decryption only, until `key activate` is run.")
-@force_option
+@force_option("another control-plane node lacks the key, or the cluster cannot be seen")
 @token_option
 @json_option
 @with_cluster()

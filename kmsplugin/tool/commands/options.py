@@ -105,6 +105,10 @@ def recovery_keys_option(text: str) -> Callable[[Command], Command]:
     )
 
 
+def force_option(even_if: str) -> Callable[[Command], Command]:
+    return click.option("--force", is_flag=True, help=f"Go ahead even if {even_if}.")
+
+
 def wait_option(default: str) -> Callable[[Command], Command]:
     return click.option(
         "--wait", type=DURATION, default=default, help="How long to wait for the apiservers to switch keys."
@@ -112,7 +116,6 @@ def wait_option(default: str) -> Callable[[Command], Command]:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as one JSON object.")
-force_option = click.option("--force", is_flag=True, help="Go ahead even if another control-plane node lacks the key.")
 backend_option = click.option(
     "--backend",
     "number",

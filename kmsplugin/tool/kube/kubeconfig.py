@@ -22,6 +22,12 @@ class KubeAccess:
     patient: bool = True  # Whether to wait for an apiserver that is restarting or overloaded.
 
     @property
+    def files(self) -> list[Path]:
+        """The kubeconfigs that kubectl would look for."""
+        listed = [Path(each) for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each]
+        return [self.kubeconfig] if self.kubeconfig else listed or [Path.home() / ".kube/config"]
+
+    @property
     def in_environment(self) -> bool:
         """Whether kubectl would find a kubeconfig without a flag."""
         return bool(os.environ.get("KUBECONFIG")) or os.path.exists(Path.home() / ".kube/config")  # noqa: PTH110
@@ -190,8 +196,7 @@ def _user_problems(user: User) -> Iterator[str]:
 
 
 def _files(access: KubeAccess) -> Iterator[tuple[Path, _File]]:
-    listed = [Path(each) for each in os.environ.get("KUBECONFIG", "").split(os.pathsep) if each]
-    paths = [access.kubeconfig] if access.kubeconfig else listed or [Path.home() / ".kube/config"]
+    paths = access.files
     # kubectl passes over a missing file in its list.
     present = list(filter(os.path.exists, dict.fromkeys(paths)))
     if not present:

@@ -7,6 +7,7 @@ import pytest
 
 from kmsplugin.tool.kube import apiservers, records
 from kmsplugin.tool.kube.leases import LEASES
+from tests.harness.cluster import follow
 from tests.harness.kube import SECRETS, contents
 from tests.harness.plugin import COMMAND
 from tests.harness.processes import Process, wait_until
@@ -20,7 +21,7 @@ METRICS = [
 ]
 
 
-def test_a_local_key_does_not_change_while_another_node_lacks_it_or_is_down(new_cluster, etcd):
+def test_a_local_key_does_not_change_while_another_node_lacks_it_or_is_down(new_cluster, new_plugin, etcd):
     one, two = new_cluster(2, config_for)
     one.api.add_secret("one")
     before = one.plugin.keyring.read_bytes()
@@ -31,6 +32,21 @@ def test_a_local_key_does_not_change_while_another_node_lacks_it_or_is_down(new_
     assert "cp-2 is not known to have local:v2" in one.run("key", "activate", code=1).stderr
     two.check(code=None)
     assert "cp-2 lacked local:v2" in one.run("key", "activate", code=1).stderr
+
+    # As while this node's apiserver restarts, with a kubeconfig that is no longer accepted.
+    before, expired = one.plugin.keyring.read_bytes(), {"KUBECONFIG": str(one.api.kubeconfig("expired")[1])}
+    for command in ("rotate", "activate"):
+        assert "cannot see that cluster" in one.plugin.run("key", command, env=expired, off_node=True, code=1).stderr
+    assert "cannot see that cluster" in one.plugin.run("key", "activate", code=1).stderr
+    assert one.plugin.keyring.read_bytes() == before
+
+    # A node that was rebuilt, and has only a kubeconfig so far.
+    rebuilt = new_plugin()
+    refusal = rebuilt.run("key", "init", *one.api.kubeconfig(), code=1).stderr
+    rebuilt_follows = {"config": rebuilt.config, "fill": {"BACKUP": one.plugin.keyring}}
+    assert "this cluster has a key already" in refusal and "Added local:v1" in follow(
+        refusal, "key import", **rebuilt_follows
+    )
 
     two.api.kill()
     one.api.send(
@@ -44,7 +60,8 @@ def test_a_local_key_does_not_change_while_another_node_lacks_it_or_is_down(new_
         "PATCH", f"{LEASES}/{lease['metadata']['name']}", {"spec": {"renewTime": "2020-01-01T00:00:00.000000Z"}}
     )
     timer = ("rotate-keys", "--all", "--if-older-than", "0s", *one.api.kubeconfig())
-    assert "rotate in steps" in one.plugin.run(*timer, code=1).stderr
+    assert "no recovery key" in one.plugin.run(*timer, code=1).stderr
+    assert "rotate in steps" in one.plugin.run("rotate-keys", *one.api.kubeconfig(), code=1).stderr
     assert "the apiserver of cp-2 is down" in one.run("key", "activate", code=1).stderr
     # An hour later, its Lease is gone too.
     one.api.send("DELETE", f"{LEASES}/{lease['metadata']['name']}")
@@ -55,8 +72,10 @@ def test_a_local_key_does_not_change_while_another_node_lacks_it_or_is_down(new_
     assert found.startswith("unproven: the apiserver of cp-2 is down") and "\n" not in found
     one.follow(found, "kubectl delete node")
     one.check()
+    assert "cannot see that cluster" in one.plugin.run("key", "retire", "1", code=1).stderr
     one.run("key", "retire", "1")
-    assert "the cluster was not seen" in one.plugin.run("key", "rotate", off_node=True).stderr
+    # On a machine with no sign of a cluster, nothing is in the way.
+    one.plugin.run("key", "rotate", off_node=True)
 
 
 def test_a_record_from_before_an_apiserver_had_its_lease_hides_no_later_one(new_cluster):

@@ -227,7 +227,9 @@ def one_object_beyond_the_sample_is_damaged(s):
 def the_keyring_is_another_one(s):
     s.plugin.kill()
     s.plugin.keyring.unlink()
-    s.node.run("key", "init")
+    refusal = s.node.run("key", "init", code=1).stderr
+    assert "`kmsplugin key import" in refusal and "`kmsplugin migrate`" in refusal and not s.plugin.keyring.exists()
+    s.node.run("key", "init", "--force")
     s.restart_both()
 
 
@@ -339,7 +341,8 @@ def the_transit_key_was_deleted(s):
 def the_transit_key_was_deleted_and_made_again(s):
     s.transit.delete()
     s.plugin.wait_for(lambda status: "no such key" in status.healthz)
-    assert "a new key opens nothing" in s.node.run("key", "init", *s.transit.operator()).stderr
+    assert "a new key would not open" in s.node.run("key", "init", *s.transit.operator(), code=1).stderr
+    assert "a new key opens nothing" in s.node.run("key", "init", "--force", *s.transit.operator()).stderr
     s.restart_both()
 
 

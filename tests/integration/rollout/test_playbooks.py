@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from kmsplugin.daemon.backends.recovery import read_key
+from tests.harness import decoder
 from tests.harness.plugin import COMMAND
 from tests.harness.processes import ROOT
 from tests.integration.rollout.test_enable import OURS
@@ -61,7 +63,7 @@ def versions(node):
 
 @pytest.mark.rollout
 def test_no_second_key_is_made_and_no_key_is_let_out(cluster, new_folder):
-    one, two = nodes = cluster.prepare(), cluster.prepare()
+    one, two = nodes = cluster.add(key=None), cluster.add(key=None)
     ansible, keyring_only = Ansible(new_folder("ansible"), nodes), ("enable.yaml", "--tags", "keyring")
     assert "every host" in ansible.play(*keyring_only, "--limit", "cp-1", ok=False)
     assert "every host" in ansible.play(*keyring_only, ok=False, ANSIBLE_KEEP_REMOTE_FILES="1")
@@ -76,6 +78,9 @@ def test_no_second_key_is_made_and_no_key_is_let_out(cluster, new_folder):
     two.run("key", "init")
     ansible.play(*keyring_only)
     assert one.run("key", "export").stdout == two.run("key", "export").stdout
+    (saved,) = ansible.folder.glob("kmsplugin-recovery-*.pem")
+    assert not list(two.plugin.folder.glob("*.pem")) and saved.read_text().splitlines()[1] not in ansible.output
+    assert read_key(saved).public.fingerprint == decoder.recovery_key_of(one.plugin.keyring.read_text())
 
     one.plugin.keyring.unlink()
     one.run("key", "init")

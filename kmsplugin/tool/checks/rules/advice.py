@@ -51,9 +51,9 @@ def if_key_is_gone(facts: Facts, cause: str, protection: Protection) -> str | No
     """The daemon says to make a key, since it cannot know that objects are stored under the one that is gone."""
     if "no such key" in cause:
         make = (
-            "kmsplugin key init --token-file TOKEN_FILE"
+            "kmsplugin key init --force --token-file TOKEN_FILE"
             if protection.key_id.startswith("vault:")
-            else "kmsplugin key init"
+            else "kmsplugin key init --force"
         )
         return f"restore that key from the backend's own backup. A new key opens nothing. {_recover(protection, make)}"
     if re.search("there is no keyring|cannot read keyring .*: No such file", cause):
@@ -62,7 +62,7 @@ def if_key_is_gone(facts: Facts, cause: str, protection: Protection) -> str | No
                 f"run {IMPORT}. If there is no copy, "
                 "follow docs/migration.md#a-deleted-keyring before outage_grace ends"
             )
-        return f"run {IMPORT}. A new keyring opens nothing. {_recover(protection, 'kmsplugin key init')}"
+        return f"run {IMPORT}. A new keyring opens nothing. {_recover(protection, 'kmsplugin key init --force')}"
     return None
 
 
