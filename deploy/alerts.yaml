@@ -13,7 +13,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.instance }} has failed, so its apiserver is unready. `kmsplugin status` gives the cause."
+          summary: "{{ $labels.instance }} has failed, or has its keys only in memory. Restart nothing; `kmsplugin status` gives the cause."
       - alert: KmspluginGraceRunningOut
         expr: kmsplugin_grace_left_seconds < 1800
         for: 1m

@@ -30,6 +30,7 @@ class RecoveryBackend:
     timeout = 3.0
     max_calls = 8
     shared = False
+    revocable = True
 
     def __init__(self, key: Path | PrivateKey) -> None:
         """`key` is a file that the config names, or a key that `kmsplugin migrate` has lent."""

@@ -90,7 +90,7 @@ class ActiveBackends:
         key_id = serving.policy.key_id(writer.state.active) if writer.state.active else ""
         if key_id != self.status.key_id:
             self.writing_since = self.shared.hooks.clock()
-        self.status = Status(writer.cause if writer.state.health == "failed" else "ok", key_id)
+        self.status = Status("ok" if writer.state.serves else writer.cause, key_id)
         for monitor in serving.monitors if self._started else ():
             writing = key_id if monitor is writer else None
             if self._logged.get(monitor.name) != (now := (monitor.state.health, monitor.state.cause, writing)):

@@ -40,6 +40,8 @@ class Listing:
     may_lag: float = 0
     # Versions that the backend still has, and has been told not to use.
     retired: range = range(0)
+    # Keys that it has lost, and can still unwrap with until the daemon restarts.
+    remembered: tuple[Kek, ...] = ()
 
     @property
     def active(self) -> Kek | None:
@@ -72,6 +74,10 @@ class Backend(Protocol):
     @property
     def shared(self) -> bool:
         """Whether every node that uses it sees the same keys, as opposed to a copy of its own."""
+
+    @property
+    def revocable(self) -> bool:
+        """Whether its silence may mean that our access was taken away. A keyring's file revokes nothing."""
 
     @property
     def foreign_reader(self) -> "ForeignReader | None":

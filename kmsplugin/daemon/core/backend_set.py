@@ -79,7 +79,7 @@ def _first_state(
     """A backend keeps its state over a reload, so a reload in an outage neither ends nor restarts the grace."""
     before = next((each.state for each in earlier.monitors if each.backend is backend), None) if earlier else None
     if earlier is None or before is None:
-        return BackendState(writes, policy.outage_grace)
+        return BackendState(writes, policy.outage_grace, backend.revocable)
     writes_anew = writes and (not before.writes or (policy.hierarchy and not earlier.policy.hierarchy))
     state = step(before, Reloaded(writes, policy.outage_grace, writes_anew), shared.hooks.clock())
     for kek_id in before.replaced - state.replaced:

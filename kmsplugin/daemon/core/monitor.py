@@ -120,6 +120,7 @@ class Monitor:
             state.credential_expires,
             keys,
             self.backend.shared,
+            only_in_memory=state.only_in_memory,
         )
 
     def _apply(self, event: Event) -> None:

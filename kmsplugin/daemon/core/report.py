@@ -34,6 +34,7 @@ class BackendReport:
     # Whether every node that uses this backend sees the same keys, with nothing to copy.
     shared: bool = False
     keyring: str = ""  # The file of a local backend.
+    only_in_memory: bool = False  # That file is gone or unreadable, and the daemon still serves its keys.
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ class RestartReport:
 
 
 def overall_state(backends: Sequence[BackendReport]) -> State:
-    """The writer's, or degraded if only a reader fails."""
+    """The writer's, or degraded if only a reader fails. A key that a restart would lose is always a failure."""
+    if any(each.only_in_memory for each in backends):
+        return "failed"
     writer, *readers = backends
     return "degraded" if writer.state == "ok" and any(each.state != "ok" for each in readers) else writer.state

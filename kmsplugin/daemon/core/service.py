@@ -87,7 +87,7 @@ class KeyService:
 
     async def decrypt(self, wrapped: WrappedDek, deadline: Deadline) -> bytes:
         try:
-            route = await self._find(wrapped)
+            route = self._remembered(wrapped) or await self._find(wrapped)
         except UnknownKey:
             self._missing.note(wrapped)
             raise
@@ -145,6 +145,14 @@ class KeyService:
             self._proofs[proof_id] = _Proof()
             asyncio.get_running_loop().call_later(_PROOF_SECONDS, self._proofs.pop, proof_id)
         return self._proofs.get(proof_id) or _Proof()
+
+    def _remembered(self, wrapped: WrappedDek) -> Route | None:
+        """A key that has left its keyring. It serves the apiserver, and proves nothing."""
+        parsed = keyid.parse(wrapped.key_id)
+        for monitor in self._active.serving.monitors if parsed else ():
+            if kek := parsed and monitor.state.remembered.get(parsed.kek):
+                return Route(monitor, kek, foreign=False)
+        return None
 
     def _route(self, wrapped: WrappedDek, reasons: list[str]) -> Route | None:
         """A working backend that lists the KEK comes first, then one that claims the DEK, then a failing one."""

@@ -17,8 +17,10 @@ class BackendState:
 
     writes: bool
     grace: float
+    revocable: bool = True  # If not, the grace never ends, since memory may hold the last copy of its keys.
     answered: bool = False
     keks: Mapping[str, Kek] = field(default_factory=dict)
+    remembered: Mapping[str, Kek] = field(default_factory=dict)  # Not in `keks`, and still good for a Decrypt.
     # The key that the backend says should write, and the key that does: it becomes active once a probe has opened.
     candidate: Kek | None = None
     active: Kek | None = None
@@ -40,19 +42,31 @@ class BackendState:
         return not self.answered or self.failing_since is not None
 
     @property
+    def serves(self) -> bool:
+        """Whether the apiserver can use it, if only from memory."""
+        return not self.closed and not (self.writes and self.active is None)
+
+    @property
+    def only_in_memory(self) -> bool:
+        """Whether its keys would be gone after a restart, because their file is."""
+        return not self.revocable and self.failing and not self.closed
+
+    @property
     def health(self) -> State:
-        if self.closed or (self.writes and self.active is None):
+        if not self.serves or self.only_in_memory:
             return "failed"
         return "degraded" if self.failing else "ok"
 
     @property
     def served(self) -> frozenset[str]:
         """The KEKs whose secrets may be held in memory."""
-        return frozenset(() if self.closed else self.keks)
+        return frozenset(() if self.closed else (*self.keks, *self.remembered))
 
     @property
     def closes_at(self) -> float | None:
-        return self.failing_since + self.grace if self.answered and self.failing_since is not None else None
+        if self.revocable and self.answered and self.failing_since is not None:
+            return self.failing_since + self.grace
+        return None
 
     @property
     def write_refusal(self) -> type[NoWritingKey | Unavailable] | None:
@@ -154,6 +168,7 @@ def _listed(state: BackendState, listing: Listing, now: float) -> BackendState:
         state,
         answered=True,
         keks=keks,
+        remembered={kek.id: kek for kek in listing.remembered},
         candidate=listing.active,
         active=active,
         keyless=keyless,

@@ -334,6 +334,7 @@ class BackendReport(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
     KEYRING_FIELD_NUMBER: _builtins.int
+    ONLY_IN_MEMORY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     writes: _builtins.bool
     state: _builtins.str
@@ -343,6 +344,8 @@ class BackendReport(_message.Message):
     """Every node that uses it sees the same keys."""
     keyring: _builtins.str
     """The file of a local backend."""
+    only_in_memory: _builtins.bool
+    """That file is gone or unreadable, and the daemon still serves its keys."""
     @_builtins.property
     def credential_expires(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -359,10 +362,11 @@ class BackendReport(_message.Message):
         keys: _abc.Iterable[Global___KeyReport] | None = ...,
         shared: _builtins.bool = ...,
         keyring: _builtins.str = ...,
+        only_in_memory: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds", "keyring", b"keyring", "keys", b"keys", "name", b"name", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds", "keyring", b"keyring", "keys", b"keys", "name", b"name", "only_in_memory", b"only_in_memory", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_left_seconds: _TypeAlias = _typing.Literal["grace_left_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_left_seconds: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds"]  # noqa: Y015

@@ -30,7 +30,7 @@ def status(source: ConfigSource, live: bool, as_json: bool) -> int:
         print_json(report, ok=ok)
     else:
         for label, text in _lines(report):
-            say(f"{label:<9}{text}")
+            say(f"{label:<10}{text}")
     return 0 if ok else 1
 
 
@@ -42,6 +42,8 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
         yield "backend", f"{backend.name} is {backend.state}, has {counted(len(backend.keys), 'key')}, and {role}"
         if backend.cause:
             yield "  cause", backend.cause
+        if backend.only_in_memory:
+            yield "  caution", "do not restart the daemon: it still serves these keys, and may hold the last copy"
         if backend.grace_left_seconds:
             yield "  grace", f"its cached DEKs are served for another {format_duration(backend.grace_left_seconds)}"
         if backend.credential_expires:

@@ -137,7 +137,7 @@ def _backend_at(config: Config, number: int) -> BackendConfig:
 
 
 def refuse_to_displace(config: Config, number: int, incoming: Collection[str] = ()) -> None:
-    """Raises if new keys in this backend would make the running daemon drop the last copy of the old DEKs."""
+    """Raises if new keys in this backend would take the place of those that only the running daemon still has."""
     backend, report = _backend_at(config, number), ask_to_refresh(config.address)
     if not isinstance(backend, LocalConfig) or not isinstance(report, Report) or os.path.lexists(backend.keyring):
         return
@@ -148,10 +148,10 @@ def refuse_to_displace(config: Config, number: int, incoming: Collection[str] = 
             if each.keyring
             else str(backend.keyring) in each.cause
         )
-        if here and each.state == "degraded" and (lost := [key.id for key in each.keys if key.id not in incoming]):
+        if here and each.state != "ok" and (lost := [key.id for key in each.keys if key.id not in incoming]):
             raise KmsError(
                 f"{backend.keyring} is gone, and the running daemon still serves DEKs of {', '.join(lost)} from "
-                "memory. A keyring without that key would make it drop them",
+                "memory. A keyring without that key would hide that it is lost",
                 rescue_advice(backend.keyring),
             )
 
@@ -160,6 +160,5 @@ def rescue_advice(keyring: Path) -> str:
     return (
         "do not restart the daemon or the apiserver. Restore the keyring with `kmsplugin key import`, "
         "from a backup or from another node's `kmsplugin key export`. "
-        "If there is no copy, `kmsplugin migrate` can move the data as docs/migration.md#a-deleted-keyring shows, "
-        "until outage_grace ends"
+        "If there is no copy, `kmsplugin migrate` can move the data as docs/migration.md#a-deleted-keyring shows"
     )

@@ -172,7 +172,7 @@ def test_a_running_daemon_rescues_the_data_of_a_deleted_keyring(new_cluster):
     (node,) = new_cluster(1, config_for)
     node.api.add_secret("one")
     node.plugin.keyring.unlink()
-    node.plugin.wait_for_state("degraded")
+    node.plugin.wait_for_state("failed")
     assert "docs/migration.md#a-deleted-keyring" in node.plugin.run("key", "init", code=1).stderr
     # Only the daemon has the DEK now.
     node.api.start(ready=False)

@@ -1,5 +1,7 @@
 """The daemon finds out whether it would come back from a restart, and no command makes it drop its last keys."""
 
+import pytest
+
 from tests.harness.hsm import PIN
 from tests.harness.plugin import DEK, save_secret
 from tests.harness.processes import free_port, wait_until
@@ -72,8 +74,27 @@ def test_no_new_keyring_takes_the_place_of_a_deleted_one_that_the_daemon_still_s
     daemon.keyring.unlink()
     for command in (("init",), ("import", other.keyring)):
         refusal = daemon.run("key", *command, code=1).stderr
-        assert "would make it drop them" in refusal and "do not restart" in refusal
+        assert "would hide that it is lost" in refusal and "do not restart" in refusal
     assert daemon.decrypt(wrapped) == DEK and not daemon.keyring.exists()
     daemon.run("key", "init", "--keyring", daemon.folder / "elsewhere.json")
     daemon.run("key", "import", input=backup)
     assert daemon.restart().decrypt(wrapped) == DEK
+
+
+@pytest.mark.parametrize("harm", ["delete", "cut", "replace"])
+def test_the_last_copy_of_a_keyring_serves_past_any_grace_and_passes_no_proof(plugin, new_plugin, etcd, harm):
+    wrapped = plugin.configure(outage_grace="0s", cache={"size": 0}).start("--init").encrypt()
+    etcd.store("/registry/secrets/a/one", wrapped)
+    backup = plugin.keyring.read_text()
+    if harm == "delete":
+        plugin.keyring.unlink()
+    else:
+        plugin.keyring.write_text(backup[:50] if harm == "cut" else new_plugin().start("--init").keyring.read_text())
+    plugin.run("verify", *etcd.flags, code=1)
+    plugin.run("doctor", *etcd.flags, code=1)
+    plugin.hang_up()
+    assert plugin.status().healthz == "ok" and plugin.decrypt(wrapped) == plugin.decrypt(plugin.encrypt()) == DEK
+    if harm != "replace":
+        assert "may hold the last copy" in plugin.run("status", code=1).stdout
+    plugin.keyring.write_text(backup)
+    plugin.run("verify", *etcd.flags)

@@ -23,7 +23,7 @@ POLICY = Policy(refresh_interval=3600, outage_grace=60, hierarchy=False, recover
 class Device:
     """A backend that counts its calls, and raises `fault` from each while that is set."""
 
-    name, timeout, max_calls, shared, foreign_reader = "local", 5, 8, False, None
+    name, timeout, max_calls, shared, revocable, foreign_reader = "local", 5, 8, False, True, None
 
     def __init__(self):
         self.keys, self.calls, self.fault = {}, Counter(), None

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kmsplugin.daemon.backends.local import tpm
-from kmsplugin.daemon.backends.local.keyring import Entry
-from kmsplugin.daemon.backends.local.sealed import FORMAT as SEALED_FORMAT
+from kmsplugin.daemon.backends.local.keyring import Entry, Keyring
 from kmsplugin.daemon.backends.local.sealed import Opened, open_keyring
 from kmsplugin.daemon.core.backend import Kek, Listing
 from kmsplugin.daemon.errors import NoWritingKey, Unavailable, UnknownKey
@@ -17,12 +16,17 @@ from kmsplugin.daemon.formats.recovery import PrivateKey
 
 
 class LocalBackend:
-    """A keyring file as a backend, plain or sealed."""
+    """A keyring file as a backend, plain or sealed.
+
+    A key that it has once read stays usable until it is retired, since this may be the last copy of a file that was
+    deleted or replaced.
+    """
 
     name = "local"
     timeout = tpm.TIMEOUT + 1
     max_calls = 8
     shared = False
+    revocable = False
     foreign_reader = None
 
     def __init__(self, path: Path, tpm_name: str | None = None, recovery_keys: Sequence[PrivateKey] = ()) -> None:
@@ -30,6 +34,9 @@ class LocalBackend:
         self._path = path
         self._tpm, self._recovery_keys = tpm.Tpm(tpm_name), recovery_keys
         self._opened: tuple[str, Opened] | None = None
+        self._entries: dict[str, Entry] = {}
+        self._active = 0  # The version that the file last had active.
+        self._lost: dict[str, Entry] = {}
         self._opening = threading.Lock()
         self._failed = -float("inf"), ""  # When, and what went wrong.
 
@@ -41,6 +48,7 @@ class LocalBackend:
             opened.ring.keks,
             active or NoWritingKey(f"keyring {self._path} has no active key"),
             warnings=(damaged,) if opened.sealed and not opened.recovery else (),
+            remembered=tuple(entry.kek for entry in self._lost.values()),
         )
 
     def wrap(self, kek: Kek, plaintext: bytes, aad: bytes) -> bytes:
@@ -60,25 +68,16 @@ class LocalBackend:
                 raise Unavailable(f"its keys are only in the daemon's memory: {error}") from None
 
     def close(self) -> None:
-        self._opened = None
+        self._opened, self._entries, self._lost = None, {}, {}
 
     def _entry(self, kek: Kek) -> Entry:
-        # A TPM may take seconds over a changed file. The next refresh waits for it, and a key in memory does not.
-        known = self._opened
-        if (
-            known
-            and kek.id in known[1].ring.by_id
-            and known[1].sealed
-            and SEALED_FORMAT in read_text(self._path, "keyring")
-        ):
-            return known[1].ring.by_id[kek.id]
-        entry = self._read().ring.by_id.get(kek.id)
+        entry = self._entries.get(kek.id) or self._lost.get(kek.id) or self._read().ring.by_id.get(kek.id)
         if entry is None:
             raise UnknownKey(f"keyring {self._path} no longer has {kek.id}")
         return entry
 
     def _read(self) -> Opened:
-        """Reads the file on every call, so that nothing is wrapped under the key of a file that is gone."""
+        """Reads the file on every call, and opens it again if it has changed."""
         asked = time.monotonic()
         with self._opening:
             # Those who waited while the TPM hung share that one failure.
@@ -88,10 +87,18 @@ class LocalBackend:
                 text = read_text(self._path, "keyring")
                 if (opened := self._opened) is None or opened[0] != text:
                     opened = self._opened = text, self._open(text, self._path)
+                    self._remember(opened[1].ring)
             except Unavailable as error:
                 self._opened, self._failed = None, (time.monotonic(), str(error))
                 raise
         return opened[1]
+
+    def _remember(self, ring: Keyring) -> None:
+        """A key that leaves the file was retired if it is older than the active one, and was lost otherwise."""
+        floor = min(self._active, ring.active or 0)
+        leaving = {kek_id: entry for kek_id, entry in self._entries.items() if entry.version >= floor}
+        self._lost = {kek_id: entry for kek_id, entry in (self._lost | leaving).items() if kek_id not in ring.by_id}
+        self._entries, self._active = ring.by_id, ring.active or 0
 
     def _open(self, text: str, path: Path) -> Opened:
         return open_keyring(text, path, None if self._recovery_keys else self._tpm, self._recovery_keys)

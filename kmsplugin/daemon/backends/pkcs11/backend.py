@@ -20,6 +20,7 @@ class Pkcs11Backend:
     foreign_reader = None
     max_calls = 8
     shared = False  # Each node may have its own replica of the token.
+    revocable = True
 
     def __init__(self, config: Pkcs11Config, pins: RejectedPins) -> None:
         self.name = keyid.backend_name("pkcs11", config.key)

@@ -78,6 +78,7 @@ class VaultBackend:
     """One key of Vault's transit engine, whose versions are the KEKs."""
 
     shared = True
+    revocable = True
 
     def __init__(self, config: VaultConfig) -> None:
         self.name = keyid.backend_name("vault", config.key)

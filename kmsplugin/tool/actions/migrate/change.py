@@ -98,7 +98,7 @@ class Migration:
             for at, each in enumerate(now.config.backend)
             if isinstance(each, LocalConfig)
             and not os.path.lexists(each.keyring)
-            and not (running and running[at].state == "degraded")
+            and not (running and running[at].only_in_memory)
         ]
         reading, writing = files.reading(known), files.writing({*twins, *gone})
         if report is None and not gone:

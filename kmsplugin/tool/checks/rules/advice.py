@@ -58,10 +58,7 @@ def if_key_is_gone(facts: Facts, cause: str, protection: Protection) -> str | No
         return f"restore that key from the backend's own backup. A new key opens nothing. {_recover(protection, make)}"
     if re.search("there is no keyring|cannot read keyring .*: No such file", cause):
         if facts.here.keys.writes:
-            return (
-                f"run {IMPORT}. If there is no copy, "
-                "follow docs/migration.md#a-deleted-keyring before outage_grace ends"
-            )
+            return f"run {IMPORT}. If there is no copy, follow docs/migration.md#a-deleted-keyring"
         return f"run {IMPORT}. A new keyring opens nothing. {_recover(protection, 'kmsplugin key init --force')}"
     return None
 
