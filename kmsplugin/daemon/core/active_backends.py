@@ -45,9 +45,9 @@ class ActiveBackends:
         self._started = True
         self._follow_config()
 
-    def prepare(self, backends: Sequence[Backend], policy: Policy) -> BackendSet:
+    def prepare(self, backends: Sequence[Backend], policy: Policy, lent: Sequence[Backend] = ()) -> BackendSet:
         """Makes a backend set beside the one that serves. Start it, and hand it to `switch` or to `abandon`."""
-        self._waiting.append(BackendSet(backends, policy, self.shared, self.serving))
+        self._waiting.append(BackendSet(backends, policy, self.shared, self.serving, lent))
         return self._waiting[-1]
 
     def switch(self, backend_set: BackendSet) -> BackendSet:
@@ -56,6 +56,13 @@ class ActiveBackends:
             raise ConfigError(conflict)
         if cause := backend_set.reason_to_keep(self.serving):
             raise Unavailable(cause)
+        if kek_id := backend_set.dropped_key(self.serving):
+            message = f"it lacks {kek_id}, which encrypts now, so what was just written could no longer be read"
+            if any(not monitor.state.answered for monitor in backend_set.configured):
+                raise Unavailable(f"{message}, unless a backend that has not answered yet holds it")
+            raise ConfigError(
+                message, "put the earlier config back, and change keys with `kmsplugin migrate --to FILE`"
+            )
         old, self.serving = self.serving, backend_set
         self._waiting.remove(backend_set)
         if dropped := sorted(old.kek_ids - backend_set.kek_ids):

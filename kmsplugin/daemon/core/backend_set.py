@@ -16,15 +16,22 @@ class BackendSet:
     """The first backend encrypts new data, and all of them decrypt. A reload starts a second set beside this one."""
 
     def __init__(
-        self, backends: Sequence[Backend], policy: Policy, shared: SharedState, earlier: "BackendSet | None"
+        self,
+        backends: Sequence[Backend],
+        policy: Policy,
+        shared: SharedState,
+        earlier: "BackendSet | None",
+        lent: Sequence[Backend] = (),
     ) -> None:
+        """`lent` are backends that the config does not have, and that a restart would lose."""
         self.policy = policy
+        configured, backends = len(backends), [*backends, *lent]
         names = unique_names([backend.name for backend in backends])
         self.monitors = tuple(
             Monitor(backend, name, _first_state(backend, at == 0, policy, shared, earlier), policy, shared)
             for at, (backend, name) in enumerate(zip(backends, names, strict=True))
         )
-        self.writer = self.monitors[0]
+        self.writer, self.configured = self.monitors[0], self.monitors[:configured]
 
     @property
     def kek_ids(self) -> set[str]:
@@ -60,6 +67,13 @@ class BackendSet:
             found += [lost_keys(monitor.name, sorted(state.lost))] if state.lost else []
             found += map(replaced_key, sorted(state.replaced))
         return found + [conflict for conflict in [self.conflict()] if conflict]
+
+    def dropped_key(self, serving: "BackendSet") -> str | None:
+        """The key with which `serving` encrypts, if this config lacks it. One that cannot be used any more may go."""
+        state = serving.writer.state
+        if state.active is None or not state.serves:
+            return None
+        return None if any(state.active.id in monitor.state.keks for monitor in self.configured) else state.active.id
 
     def reason_to_keep(self, serving: "BackendSet") -> str | None:
         """Why the daemon should keep `serving` for now: changing to this set would lose access to keys.

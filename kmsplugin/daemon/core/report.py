@@ -35,6 +35,7 @@ class BackendReport:
     shared: bool = False
     keyring: str = ""  # The file of a local backend.
     only_in_memory: bool = False  # That file is gone or unreadable, and the daemon still serves its keys.
+    lent: bool = False  # `kmsplugin migrate` has lent it to the daemon, and a restart would lose it.
 
 
 @dataclass(frozen=True)

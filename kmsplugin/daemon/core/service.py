@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from kmsplugin.daemon.core.active_backends import ActiveBackends, Status
@@ -111,6 +111,11 @@ class KeyService:
         `proof_id` share those.
         """
         route, proof = await self._find(wrapped), self._proof(proof_id)
+        if route.monitor not in self._active.serving.configured:
+            raise UnknownKey(
+                f"no configured backend has key id {quoted(wrapped.key_id)}: it was only lent to the daemon, "
+                "and a restart loses it"
+            )
         monitor, kek_id = route.monitor, route.kek.id
         if isinstance(monitor.backend, Unseals) and monitor.name not in proof.unsealed:
             await monitor.requests.call("list", monitor.backend.prove_unsealing, deadline)
@@ -122,7 +127,9 @@ class KeyService:
 
     def report(self) -> Report:
         backend_set, (healthz, key_id) = self._active.serving, self.status()
-        backends = tuple(monitor.report() for monitor in backend_set.monitors)
+        backends = tuple(
+            replace(monitor.report(), lent=monitor not in backend_set.configured) for monitor in backend_set.monitors
+        )
         missing = self._missing.recent(lambda wrapped: self._route(wrapped, []) is not None)
         active = backend_set.writer.state.active
         recovery = backend_set.policy.recovery_for(active) if active else backend_set.policy.recovery

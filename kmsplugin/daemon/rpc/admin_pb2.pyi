@@ -335,6 +335,7 @@ class BackendReport(_message.Message):
     SHARED_FIELD_NUMBER: _builtins.int
     KEYRING_FIELD_NUMBER: _builtins.int
     ONLY_IN_MEMORY_FIELD_NUMBER: _builtins.int
+    LENT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     writes: _builtins.bool
     state: _builtins.str
@@ -346,6 +347,8 @@ class BackendReport(_message.Message):
     """The file of a local backend."""
     only_in_memory: _builtins.bool
     """That file is gone or unreadable, and the daemon still serves its keys."""
+    lent: _builtins.bool
+    """`kmsplugin migrate` has lent it to the daemon, and a restart would lose it."""
     @_builtins.property
     def credential_expires(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -363,10 +366,11 @@ class BackendReport(_message.Message):
         shared: _builtins.bool = ...,
         keyring: _builtins.str = ...,
         only_in_memory: _builtins.bool = ...,
+        lent: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds", "keyring", b"keyring", "keys", b"keys", "name", b"name", "only_in_memory", b"only_in_memory", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds", "keyring", b"keyring", "keys", b"keys", "lent", b"lent", "name", b"name", "only_in_memory", b"only_in_memory", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_left_seconds: _TypeAlias = _typing.Literal["grace_left_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_left_seconds: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds"]  # noqa: Y015

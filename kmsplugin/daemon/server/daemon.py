@@ -146,10 +146,12 @@ class Daemon:
         await self._telemetry.listen(config.metrics)
         started = self._started_with
         self._trial.running = structs.replace(config, socket=started.socket, socket_group=started.socket_group)
-        self._restart_notice = self._trial.problem = ""
+        self._restart_notice = ""
         if (config.address, config.socket_group) != (started.address, started.socket_group):
             self._restart_notice = "socket and socket_group keep their old values until a restart"
             log.warning(self._restart_notice, extra={"event": "socket"})
+        if self._trial.problem:
+            await self._trial.run()  # The reload may have cured it, or only one of its causes.
 
     async def _upkeep(self, listener: Listener, endpoint: "Endpoint") -> None:
         while True:

@@ -24,6 +24,7 @@ class Reloader:
     ) -> None:
         self.problem = ""  # Why the config that was last read is not the one in use.
         self.lent: Sequence[Backend] = ()  # They decrypt beside the config's, through any number of reloads.
+        self._lent_in_use: Sequence[Backend] = ()
         self._active, self._pool, self._reread, self._on_switch = active, pool, reread, on_switch
         self._reloading: asyncio.Task[None] | None = None
         self._draining: set[asyncio.Task[None]] = set()
@@ -53,12 +54,14 @@ class Reloader:
     async def _reload(self) -> None:
         try:
             config = self._reread()
-            await self._switch(self._active.prepare([*self._pool.open(config.backend), *self.lent], config.policy))
+            await self._switch(self._active.prepare(self._pool.open(config.backend), config.policy, self.lent))
         except Exception as error:
             cause = str(error) if isinstance(error, KmsError) else unexpected(error)
+            # Lent keys that were the cause would have every later reload refused too.
+            self.lent = self._lent_in_use
             self._note(f"the new config was refused, so the old one stays in use: {cause}")
             return
-        self.problem = ""
+        self.problem, self._lent_in_use = "", self.lent
         await self._on_switch(config)
         log.info("reloaded the config", extra={"event": "reload"})
 

@@ -28,6 +28,7 @@ class DaemonKeys:
     failing_readers: tuple[str, ...] = ()
     active_seconds: float = field(default=0, compare=False)  # How long it has been writing with `writes`.
     migrating: bool = False
+    lent: frozenset[str] = frozenset()  # KEK ids that it has only until a restart. They are not in `holds`.
     keyring: str = field(default="", compare=False)  # The file of its first local backend.
 
     @classmethod
@@ -38,13 +39,14 @@ class DaemonKeys:
         writer, *readers = ("" if b in working else f"{b.name} is {b.state}: {b.cause}" for b in report.backends)
         return cls(
             report.key_id,
-            frozenset(key.id for backend in working for key in backend.keys),
+            frozenset(key.id for backend in working if not backend.lent for key in backend.keys),
             frozenset(report.key_id.replace(active.kek, kek) for kek in staged) if active else frozenset(),
             tuple(frozenset(key.id for key in backend.keys) for backend in working if backend.shared),
             writer or report.reload_problem,
             tuple(filter(None, readers)),
             report.key_active_seconds,
             report.migrating,
+            frozenset(key.id for backend in working if backend.lent for key in backend.keys),
             next((backend.keyring for backend in report.backends if backend.keyring), ""),
         )
 

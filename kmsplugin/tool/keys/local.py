@@ -143,14 +143,14 @@ class LocalAdmin(LocalBackend):
         return list(reversed(drafts))
 
     def export(self) -> bytes:
-        """The keyring with the keys of its archive, since an export is taken as a backup and old snapshots need them."""
+        """The keyring with its archive's keys, since an export is taken as a backup and old snapshots need them."""
         opened = LocalBackend(self._path, self._tpm.name, self._recovery_keys)._read()
         self._refuse_unused_recovery_key(opened)
         archived = self.archived()
         for entry in archived:
             if any(entry.version == other.version for other in opened.ring.entries):
                 raise KmsError(
-                    f"{self.archive} holds another keyring's version {entry.version}, which one export cannot also hold",
+                    f"{self.archive} holds another keyring's version {entry.version}, which cannot be exported",
                     "move that file off this node, and keep it for old backups",
                 )
         return replace(opened.ring, entries=(*archived, *opened.ring.entries)).encode()

@@ -2,6 +2,8 @@
 
 import pytest
 
+from kmsplugin.daemon.address import SocketAddress
+from kmsplugin.tool.client import DaemonClient
 from tests.harness.hsm import PIN
 from tests.harness.plugin import DEK, save_secret
 from tests.harness.processes import free_port, wait_until
@@ -98,3 +100,34 @@ def test_the_last_copy_of_a_keyring_serves_past_any_grace_and_passes_no_proof(pl
         assert "may hold the last copy" in plugin.run("status", code=1).stdout
     plugin.keyring.write_text(backup)
     plugin.run("verify", *etcd.flags)
+
+
+def test_a_reload_that_lacks_the_key_in_use_is_refused_until_that_key_has_failed(daemon, transit):
+    wrapped = daemon.reload(transit.backend(), daemon.local, cache={"size": 0}).encrypt()
+    assert "`kmsplugin migrate --to FILE`" in daemon.reload(daemon.local, event="reload_problem")["message"]
+    assert daemon.decrypt(wrapped) == DEK and daemon.status().key_id == wrapped.key_id
+    transit.delete()
+    daemon.wait_for_state("failed")
+    daemon.hang_up()
+    assert daemon.status().key_id.startswith("local:")
+
+
+def test_a_reload_does_not_hide_another_reason_why_a_restart_would_fail(plugin, transit):
+    plugin.configure(transit.backend()).start()
+    transit.token_file.unlink()
+    plugin.run("package", "may-restart", code=1)
+    plugin.reload(log_level="debug")
+    assert "cannot read token file" in plugin.json("status")["restart_problem"]
+
+
+def test_a_key_that_was_lent_passes_no_proof_and_a_refused_loan_is_forgotten(daemon, new_plugin, etcd):
+    other, client = new_plugin().start("--init"), DaemonClient(SocketAddress(str(daemon.socket)))
+    etcd.store("/registry/secrets/a/one", wrapped := other.encrypt())
+    assert not client.reload([other.keyring.read_text()]).reload_problem and daemon.decrypt(wrapped) == DEK
+    (file := daemon.folder / "file.yaml").write_text(daemon.run("encryption-config").stdout)
+    for command in (("doctor",), ("check", "--next-encryption-config", file)):
+        assert "only lent" in daemon.run(*command, *etcd.flags, "--encryption-config", file, code=1).stdout
+
+    assert "both list" in client.reload([daemon.keyring.read_text()]).reload_problem
+    daemon.hang_up()
+    assert daemon.decrypt(wrapped) == DEK

@@ -81,7 +81,7 @@ class Migration:
         # Releases compare this text to share the lock. With the key in it, two different migrations never do.
         step = partial(Step, f"migrating to {goal.key_id}", shared=True)
         self._stale = migration.stale(facts, goal.key_id)
-        held = DaemonKeys(holds=facts.here.keys.holds | _keys_of(goal.backends).holds)
+        held = DaemonKeys(holds=facts.here.keys.holds | facts.here.keys.lent | _keys_of(goal.backends).holds)
         self._loan = self._offered.needed_for(facts.groups, _keys_of([*running, *goal.backends]), held)
         if report and not self._reloaded:
             # A run that was killed may have left a file that the daemon has not loaded.
