@@ -94,10 +94,15 @@ class Job:
                 return self.conclude(key_id, rewrite)
             tell(f"{key_id} was replaced by a newer key meanwhile, so continuing with {self.facts.here.keys.writes}.")
 
+    def refuse_to_decrypt(self) -> None:
+        if finding := next(encryption.would_decrypt(self.facts, [each.resource for each in self.served]), None):
+            raise KmsError(f"nothing was rewritten: {finding.message}", finding.fix)
+
     def rewriter(self) -> Rewriter:
         return Rewriter(self.survey, self.options.chosen.named.namespaces, dry_run=self.options.dry_run)
 
     def rewrite(self, *, skip_current: bool) -> Rewritten:
+        self.refuse_to_decrypt()
         rewriter = self.rewriter()
         if not (self.survey.stores and self.names_from_etcd):
             return rewriter.run(self.served)
@@ -110,7 +115,7 @@ class Job:
     def conclude(self, key_id: str | None, rewrite: Rewritten) -> Result:
         options, verification = self.options, None
         findings = failures(encryption.written(self.facts, options.chosen)) if key_id else []
-        # Where this node's file has another provider write, the job is to move objects to that, as in turning off.
+        # Where this node's file has another provider write, the job is to move objects to that, as in going back.
         leaving = any(not self._writes_with_us(each.resource) for each in self.served)
         if key_id and self.survey.stores and not options.dry_run and (self.names_from_etcd or not leaving):
             # The apiserver has vouched for the resources' names, so one with no objects is no typo.
@@ -145,6 +150,7 @@ class Job:
 
 
 def reencrypt(job: Job) -> Result:
+    job.refuse_to_decrypt()
     try:
         key_id = job.setup.active_key_id()
     except NoDaemon as error:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import click
+
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import config_option, socket_option
 from kmsplugin.tool.actions.migrate.change import Migration
@@ -23,6 +25,7 @@ from kmsplugin.tool.commands.rollout_options import report_outcome, rollout_opti
     help="Meanwhile, also decrypt with this keyring or archive. Can be repeated.",
 )
 @recovery_keys_option("Meanwhile, also decrypt with this recovery key, which is never copied to a disk.")
+@click.option("--no-recovery-key", is_flag=True, help="Go ahead although the new config drops the recovery key.")
 @rollout_options
 @config_option
 @socket_option
@@ -30,6 +33,7 @@ def migrate(
     to: Path | None,
     keyrings: tuple[Path, ...],
     recovery_keys: tuple[Path, ...],
+    no_recovery_key: bool,
     where: ClusterFlags,
     dry_run: bool,
     wait: float | None,
@@ -48,6 +52,7 @@ def migrate(
     files, address = ConfigFiles(source, to), source.address()
     loan = Loan.read(keyrings, recovery_keys, files.goal.config)
     survey = Survey(where, address, any_process=True)
-    rollout = Rollout(Migration(files, loan, survey, DaemonClient(address)), survey, wait)
-    outcome = rollout.run(files.path.parent, dry_run=dry_run)
-    return report_outcome(outcome, "every node runs its new config, and every object is under its active key.", as_json)
+    change = Migration(files, loan, survey, DaemonClient(address), dry_run=dry_run, without_recovery=no_recovery_key)
+    outcome = Rollout(change, survey, wait).run(files.path.parent, dry_run=dry_run)
+    done = "every node runs its new config, and every object that kmsplugin encrypts is under its active key."
+    return report_outcome(outcome, done, as_json)

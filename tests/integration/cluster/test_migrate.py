@@ -3,15 +3,18 @@
 import contextlib
 import itertools
 import re
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.tool.actions.migrate.configs import ConfigFiles
 from tests.harness.cluster import follow
 from tests.harness.kube import SECRETS, contents
 from tests.harness.plugin import COMMAND, cli
-from tests.harness.processes import Process, require_root, tool
+from tests.harness.processes import Process, free_port, require_root, tool
 from tests.integration.cluster.test_apiserver import config_for
 from tests.integration.rollout.test_enable import kill_once
 
@@ -63,9 +66,10 @@ def traffic(node):
 def test_no_request_fails_in_a_move_between_backends(plugin, new_cluster, transit, softhsm, way):
     backends = {"local": plugin.local, "vault": transit.backend(), "pkcs11": softhsm.backend()}
     for kind in ("local", "pkcs11"):
-        plugin.configure(backends[kind]).run("key", "init")
+        plugin.configure(backends[kind]).run("key", "init", *(["--no-recovery-key"] if kind == "local" else []))
     (node,) = new_cluster(1, config_for, backend=backends[way[0]])
     node.api.add_secret("one")
+    earlier = []
     for source, target in itertools.pairwise(way):
         to, before = goal(node, backends[target]), node.plugin.config.read_bytes()
         with to[1].open("a") as file:
@@ -76,7 +80,8 @@ def test_no_request_fails_in_a_move_between_backends(plugin, new_cluster, transi
         with traffic(node):
             assert "Done" in node.run("migrate", *to).stdout
         assert node.plugin.config.read_bytes() == to[1].read_bytes()
-        assert node.plugin.config.with_suffix(".toml.before-migrate").read_bytes() == before
+        earlier.append(before)
+        assert [path.read_bytes() for path in sorted(node.plugin.folder.glob("*.before-migrate*"))] == earlier
         evidence = node.plugin.json("check", *node.reach)
         assert all(key_id.startswith(target) for key_id in evidence["key_ids"]), source
         assert "Stage" not in node.run("migrate", *to).stderr
@@ -224,3 +229,66 @@ def test_two_nodes_that_each_made_a_keyring_end_up_with_one(new_cluster, folder)
     for node in flags:
         node.plugin.restart()
         assert node.api.secrets() == contents("ours", "theirs")
+
+
+def test_it_leaves_no_object_less_protected_and_no_file_of_the_users_changed(new_cluster, transit, etcd, folder):
+    public = cli("recovery-key", folder / "key.pem").stdout.strip()
+    metrics = f"127.0.0.1:{free_port()}"
+    (node,) = new_cluster(1, lambda plugin: plugin.reload(recovery_public_key=public) and config_for(plugin))
+    plugin, encrypting = node.plugin, node.api.encryption_config.read_text()
+    plugin.reload(metrics_address=metrics)
+    node.api.add_secret("one")
+    etcd.plant_secrets(["plain"])
+
+    def files():
+        return {path.name: path.read_bytes() for path in plugin.folder.glob("*.toml*")}
+
+    def refusal(*flags):
+        before, said = files(), node.run("migrate", *flags, code=3).stdout
+        assert files() == before and etcd.values("/registry/secrets/default/one") == stored
+        return said
+
+    stored = etcd.values("/registry/secrets/default/one")
+    to = plugin.draft(transit.backend(), recovery_public_key=None, metrics_address=None)
+    line = re.search("`(recovery_public_key = .*)`", refusal("--to", to))[1]
+    assert "Stage 2" in node.run("migrate", "--to", to, "--no-recovery-key", "--dry-run").stdout
+    # This is the name under which the daemon tries a config.
+    to = to.rename(plugin.folder / "config.toml.next")
+    to.write_text(f"{line}\n{to.read_text()}")
+    before = files()
+    assert f'metrics_address: "{metrics}" -> not set' in node.run("migrate", "--to", to, "--dry-run").stdout
+    assert files() == before
+
+    node.api.encryption_config.write_text(config_for(plugin, "--off"))
+    assert "`kmsplugin enable`" in refusal("--to", to)
+    assert "would decrypt" in node.run("reencrypt", code=1).stderr
+    node.api.encryption_config.write_text(encrypting)
+
+    said = node.run("migrate", "--to", to).stderr
+    assert "metrics_address: " in said and "`kmsplugin scrub`" in said
+    assert to.read_bytes() == plugin.config.read_bytes()
+    assert all(b"vault:" in value for value in etcd.values("/registry/secrets/default/").values())
+    plugin.run("verify", "--recovery-key", folder / "key.pem")
+    assert "rename that file" in node.run("migrate", "--to", f"{plugin.config}.before-migrate", code=2).stderr
+
+
+def test_no_key_is_dropped_that_another_node_encrypts_with(new_cluster):
+    one, two = new_cluster(2, config_for)
+    older = shutil.copy(one.plugin.keyring, one.plugin.folder / "older.json")
+    two.plugin.run("key", "rotate", "--force")
+    one.plugin.run("key", "import", two.plugin.keyring)
+    two.check(code=None)
+    before, to = one.plugin.config.read_bytes(), goal(one, {"type": "local", "keyring": older})
+    refusal = one.run("migrate", *to, code=3).stdout
+    assert "lacks local:v2" in refusal and one.plugin.config.read_bytes() == before
+    one.follow(refusal, "key export", fill={"NEW_CONFIG": to[1]})
+    assert "Stage 2" in one.run("migrate", *to, "--dry-run").stdout
+
+
+def test_a_second_migration_keeps_the_first_ones_config_too(daemon):
+    earlier = []
+    for level in ("debug", "warning"):
+        earlier.append(daemon.config.read_bytes())
+        files = ConfigFiles(ConfigSource(daemon.config), daemon.draft(log_level=level))
+        files.install(files.goal)
+    assert [path.read_bytes() for path in sorted(daemon.folder.glob("*.before-migrate*"))] == earlier

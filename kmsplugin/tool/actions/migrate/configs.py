@@ -18,6 +18,7 @@ from kmsplugin.daemon.config.schema import Config
 from kmsplugin.daemon.errors import ConfigError
 
 _DEFAULTS = b'[[backend]]\ntype = "local"\n'
+_TRIAL_HEADER = "# `kmsplugin migrate` wrote this file for the daemon to try, and deletes it again.\n"
 _HEADER = "# `kmsplugin migrate` wrote this file, and replaces it at its next stage. Do not edit it.\n"
 
 
@@ -26,6 +27,7 @@ class ConfigText:
     """A config's bytes, and what they would mean as the daemon's file."""
 
     data: bytes
+    text: str
     document: dict[str, Any]
     config: Config
 
@@ -44,7 +46,6 @@ class ConfigFiles:
     def __init__(self, source: ConfigSource, to: Path | None) -> None:
         """With no `to`, the goal is that of an unfinished migration, or else today's config."""
         self.path, self._next = source.path or load.DEFAULT_PATH, source.next_path
-        self.kept = self.path.with_name(f"{self.path.name}.before-migrate")
         self._on_defaults = source.path is None
         if to is not None and to.resolve() == self.path.resolve():
             to = None
@@ -89,35 +90,51 @@ class ConfigFiles:
         ]
         return self._between(self.goal, [*new, *old])
 
-    def install(self, text: ConfigText) -> None:
-        """Replaces the daemon's config, and first keeps the one from before the migration."""
-        now = self.current()
-        if now.config.migrating_to is None:
-            if self.kept.exists() and self.kept.read_bytes() != now.data:
-                # It may say where the keys of old backups are.
-                names = (Path(f"{self.kept}.{number}") for number in itertools.count(1))
-                self._write(next(name for name in names if not name.exists()), self.kept.read_bytes())
-            self._write(self.kept, now.data)
+    def install(self, text: ConfigText) -> Path | None:
+        """Replaces the daemon's config. If that is from before the migration, it first keeps it, and returns where."""
+        now, kept = self.current(), None
+        if now.config.migrating_to is None and not (kept := self._place_to_keep(now)).exists():
+            self._write(kept, now.data)
         self._write(self.path.resolve(), text.data)
+        return kept
 
     def put_back(self, text: ConfigText) -> None:
         self._write(self.path.resolve(), text.data)
 
+    @property
+    def is_offered(self) -> bool:
+        """Whether the goal is where the daemon looks for a config to try, because the user has put it there."""
+        return self._next.is_file() and self._next.read_bytes() == self.goal.data
+
     @contextlib.contextmanager
     def offered(self) -> Iterator[None]:
-        """Puts the goal where the daemon looks for a config to try."""
+        """Puts the goal where the daemon looks for a config to try. A file of the user's is left as it is."""
+        if self.is_offered:
+            yield
+            return
+        if os.path.lexists(self._next) and not self._next.read_bytes().startswith(_TRIAL_HEADER.encode()):
+            raise ConfigError(
+                f"{self._next} is not the config to migrate to, and the daemon tries a new config only under that name",
+                "rename that file, or name it with --to",
+            )
         try:
-            self._write(self._next, self.goal.data)
+            self._write(self._next, (_TRIAL_HEADER + self.goal.text).encode())
             yield
         finally:
             self._next.unlink(missing_ok=True)
+
+    def _place_to_keep(self, old: ConfigText) -> Path:
+        """No copy is written over: it may say where the keys of old backups are, or be the goal of this migration."""
+        first = f"{self.path}.before-migrate"
+        names = (Path(f"{first}.{number}" if number else first) for number in itertools.count())
+        return next(name for name in names if not name.exists() or name.read_bytes() == old.data)
 
     def _between(self, settings: ConfigText, backends: list[dict[str, Any]]) -> ConfigText:
         # The longer grace counts, since the daemon's memory may hold the last copy of a DEK.
         longer = max(self.current(), self.goal, key=lambda each: each.config.outage_grace)
         document = settings.document | {
             "outage_grace": longer.document.get("outage_grace", "1h"),
-            "migrating_to": os.path.abspath(self.goal_path or self.kept),  # noqa: PTH100
+            "migrating_to": os.path.abspath(self.goal_path or self._place_to_keep(self.goal)),  # noqa: PTH100
             "backend": backends,
         }
         text = _HEADER + tomli_w.dumps(document)
@@ -128,7 +145,7 @@ class ConfigFiles:
         return self._parse(path.read_bytes(), files.read_text(path, "config", ConfigError))
 
     def _parse(self, data: bytes, text: str) -> ConfigText:
-        return ConfigText(data, tomllib.loads(text), load.parse(text, self.path))
+        return ConfigText(data, text, tomllib.loads(text), load.parse(text, self.path))
 
     def _write(self, path: Path, data: bytes) -> None:
         if self.path.exists():

@@ -1,6 +1,6 @@
 """Is everything that should be encrypted under the active key, and does every apiserver use that key?"""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kmsplugin.daemon.errors import quoted
@@ -65,6 +65,20 @@ def able_to_follow(facts: Facts, chosen: ChosenResources) -> Iterator[Finding]:
         if not server.kms_problem and not any(ours):
             yield Finding("failed", "encrypted", f"apiserver {server.name} does not use this plugin", _SAME_FILE)
     yield from _with_kmsplugin(facts, chosen)
+
+
+def would_decrypt(facts: Facts, resources: Sequence[Resource]) -> Iterator[Finding]:
+    """A rewrite stores an object with the first provider, which may be `identity` while others still decrypt."""
+    files = [
+        (facts.here.file, facts.here.rules),
+        *((f"apiserver {each.name}", each.rules) for each in facts.apiservers),
+    ]
+    for name, rules in files:
+        for resource in resources:
+            if rules and rules.encrypts(resource) and rules.writer(resource) == IDENTITY:
+                message = f"{name} stores {resource} in plaintext, so a rewrite would decrypt those that are encrypted"
+                fix = "run `kmsplugin enable` to encrypt them, or `kmsplugin disable` if they are to be in plaintext"
+                yield Finding("failed", "encrypted", message, fix)
 
 
 def writes_counted(key_id: str, objects: int, written: int) -> Iterator[Finding]:
