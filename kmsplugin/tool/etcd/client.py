@@ -23,6 +23,8 @@ _FIRST_PAGE = 4
 _USUAL_PAGE, _LARGEST_PAGE = 100, 500
 _PAGE_BYTES = 2 << 20
 _WIDE_RANGE = 2000
+_DEFAULT_QUOTA = 2 << 30
+_METRICS_PORT = 2381  # Where kubeadm, k3s and RKE2 have etcd serve its metrics.
 _PAGE_TIMEOUT, _SHORT_TIMEOUT, _MAINTENANCE_TIMEOUT = 60.0, 10.0, 1800.0
 _REFUSALS = {
     "user name is empty": "it wants a login; give --etcd-user and --etcd-password-file, or set ETCDCTL_USER",
@@ -97,15 +99,29 @@ class Etcd:
 
     @cached_property
     def quota(self) -> int | None:
-        """The size of the database at which etcd refuses every write. None if it does not say, or has no limit."""
-        with contextlib.suppress(EtcdUnreachable):
-            if quota := self.status().db_size_quota:
-                return quota if quota > 0 else None
-            if found := re.search(
-                r"^etcd_server_quota_backend_bytes ([0-9.e+]+)$", self._dialer.metrics(), re.MULTILINE
-            ):
-                return int(float(found[1])) or None
-        return None
+        """The size of the database at which etcd refuses every write. None if it has no limit, as with kine.
+
+        If etcd does not say, it is etcd's default, or the size of a database that has already grown past that.
+        """
+        if not self.cluster_id:
+            return None
+        try:
+            status = self.status()
+        except EtcdUnreachable:
+            return None
+        quota = status.db_size_quota or self._quota_in_metrics(status.header.member_id)
+        if quota:
+            return quota if quota > 0 else None
+        return max(_DEFAULT_QUOTA, status.db_size)
+
+    def _quota_in_metrics(self, member_id: int) -> int:
+        """0 if they do not show it. What answers on the second port may be another etcd."""
+        for port in (None, _METRICS_PORT):
+            text = self._dialer.metrics(port)
+            found = re.search(r"^etcd_server_quota_backend_bytes (-?[0-9.e+]+)$", text, re.MULTILINE)
+            if found and (port is None or f'etcd_server_id{{server_id="{member_id:x}"}}' in text):
+                return int(float(found[1]))
+        return 0
 
     def scan(self, folder: str) -> Iterator[etcd_pb2.KeyValue]:
         """Every key that begins with `folder`, at one revision. The next page travels while one is being read."""

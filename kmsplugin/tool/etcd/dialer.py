@@ -76,12 +76,15 @@ class Dialer:
             self._target, credentials, [*_OPTIONS, ("grpc.ssl_target_name_override", self._name)]
         )
 
-    def metrics(self) -> str:
-        """The Prometheus metrics that etcd serves on its client port. Empty if it serves none there."""
+    def metrics(self, port: int | None = None) -> str:
+        """The Prometheus metrics on etcd's client port, or over plain HTTP on another. Empty if there are none."""
         connection = http.client.HTTPConnection(self._name)
         try:
-            connection.sock = self._connect()
-            if self._secure:
+            if port and isinstance(self._address, tuple):
+                connection.sock = socket.create_connection((self._name, port), _TIMEOUT)
+            else:
+                connection.sock = self._connect()
+            if self._secure and not port:
                 context = tls.client_context(self._ca, self._pair, ConfigError)
                 connection.sock = context.wrap_socket(connection.sock, server_hostname=self._name)
             connection.request("GET", "/metrics")

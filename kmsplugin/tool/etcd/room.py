@@ -36,7 +36,8 @@ class Room:
         if self.paced and self._free() < max(_LEAST_ROOM * quota, self._largest):
             raise KmsError(
                 f"{self.summary}, which leaves no room to rewrite objects",
-                "wait ten minutes for a compaction, delete what is not needed, or raise etcd's --quota-backend-bytes",
+                "wait ten minutes for a compaction, delete what is not needed, or raise etcd's --quota-backend-bytes. "
+                "If it is larger already, have etcd show it with --listen-metrics-urls=http://127.0.0.1:2381",
             )
 
     def take(self, finish_writes: Callable[[], None]) -> None:
