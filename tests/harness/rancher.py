@@ -37,7 +37,7 @@ class Rancher:
     def restart(self):
         """As `systemctl restart` of its unit."""
         node, options = self.node, {}
-        for path in (self.config / "config.yaml", *self.config.glob("config.yaml.d/*")):
+        for path in (self.config / "config.yaml", *sorted(self.config.glob("config.yaml.d/*"))):
             for name, value in yaml.safe_load(path.read_text()).items():
                 options[name.rstrip("+")] = options.get(name[:-1], []) + value if name.endswith("+") else value
         flags = dict(word[2:].split("=", 1) for word in self.pod["spec"]["containers"][0]["command"][1:])

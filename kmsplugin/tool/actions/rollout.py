@@ -98,7 +98,7 @@ class Rollout:
             with locked_folder(folder):
                 self._advance_to_the_end()
         except Blocked as blocked:
-            return Outcome(False, self._change.stage, False, blocked.findings)
+            return Outcome(False, self._change.stage, dry_run, blocked.findings)
         except OSError as error:
             raise KmsError(f"cannot change {error.filename or folder}: {error.strerror}") from None
         except KeyboardInterrupt:

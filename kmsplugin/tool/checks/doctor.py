@@ -72,6 +72,8 @@ def examine(source: ConfigSource, where: ClusterFlags) -> list[Finding]:
         audit_encryption_config(node, path, config.address, named=named is not None) if (path := named or own) else ()
     )
     found = sorted(merged(found, cluster), key=lambda finding: _BY_URGENCY.index(finding.status))
+    if facts.here.overridden:
+        return causes.explained(facts, found)
     if not facts.groups and not facts.here.refused:
         return sorted(found, key=lambda finding: finding.topic != "etcd" or finding.status != "failed")
     if (

@@ -122,6 +122,8 @@ class ThisNode:
     mount_problems: Sequence[tuple[str, str]] = ()  # Each with its fix.
     # What would make a restarted apiserver or a rebooted node run something else than this, each with its fix.
     start_problems: Sequence[tuple[str, str]] = ()
+    # The one of those by which a later drop-in of k3s or RKE2 takes our flags away.
+    overridden: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)

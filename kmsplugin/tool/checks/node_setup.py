@@ -23,6 +23,7 @@ from kmsplugin.tool.etcd.values import Provider
 from kmsplugin.tool.node import systemd
 from kmsplugin.tool.node.find import Node, means_daemon, options_of
 from kmsplugin.tool.node.flags import mount_problems
+from kmsplugin.tool.node.installers import distribution_of
 from kmsplugin.tool.node.manifest import other_manifests
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG
 
@@ -42,15 +43,15 @@ class NodeSetup:
         """Without `path`, the file is the one that the node's apiserver is set up with."""
         named, path = path is not None, path or (node.settings.file_of(ENCRYPTION_FLAG) if node else None)
         report = _refresh(key_source)
-        setup = cls(
-            ThisNode(
-                has_apiserver=node is not None, keys=_keys(report), start_problems=list(_start_problems(node, daemon))
-            ),
-            None,
-            key_source,
-            node,
-            report,
+        distribution = distribution_of(node.settings) if node else None
+        overridden = distribution.overriding_drop_in() if distribution else None
+        here = ThisNode(
+            has_apiserver=node is not None,
+            keys=_keys(report),
+            start_problems=[*filter(None, [overridden]), *_start_problems(node, daemon)],
+            overridden=overridden,
         )
+        setup = cls(here, None, key_source, node, report)
         if path is None:
             unknown = "no EncryptionConfiguration was found on this machine"
             return setup._with(rules=NO_ENCRYPTION) if node else setup._with(problem=unknown)
@@ -64,17 +65,11 @@ class NodeSetup:
 
     def with_file(self, data: bytes, path: Path, daemon: SocketAddress) -> "NodeSetup":
         """The same node and keys, with `data` as the file at `path`."""
-        setup, node, endpoints = (
-            replace(
-                self,
-                here=ThisNode(
-                    has_apiserver=self.here.has_apiserver, keys=self.here.keys, start_problems=self.here.start_problems
-                ),
-                file=None,
-            ),
-            self.node,
-            [],
+        old = self.here
+        here = ThisNode(
+            has_apiserver=old.has_apiserver, keys=old.keys, start_problems=old.start_problems, overridden=old.overridden
         )
+        setup, node, endpoints = replace(self, here=here, file=None), self.node, []
 
         def is_ours(endpoint: str) -> bool:
             ours = means_daemon(node, endpoint, daemon)

@@ -61,7 +61,8 @@ def upgrade_problems(settings: ApiserverSettings, kube: Kube, daemon: SocketAddr
 
 def _next_settings(settings: ApiserverSettings, kube: Kube) -> ApiserverSettings | None:
     if settings.maker == "rke2":
-        return Distribution("rke2").after_restart()
+        # A drop-in that overrides ours is reported by itself, with a fix that is not a restart.
+        return None if Distribution("rke2").overriding_drop_in() else Distribution("rke2").after_restart()
     if settings.maker == "kubespray" and (path := _above_manifests(settings) / KUBESPRAYS_CONFIG).exists():
         config = ClusterConfiguration.from_file(path)
         return replace(config.settings, source=f"Kubespray's {path}") if config else None

@@ -1,6 +1,8 @@
 """k3s and RKE2: their config files, and the drop-in that gives their apiserver our flags."""
 
+import functools
 import os
+import shlex
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -12,6 +14,7 @@ from kmsplugin.tool.node.manifest import read_manifest
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG, RELOAD_FLAG, ApiserverSettings, Mount, parse_flags
 
 _ROOT = Path("/etc/rancher")
+_ARGUMENTS, _MOUNTS = "kube-apiserver-arg", "kube-apiserver-extra-mount"
 _OWN_FILE = "cred/encryption-config.json"
 # RKE2 mounts on its own any file of the node that a flag names, and its apiserver would never see that file replaced.
 # So the flag names a path that exists only inside the pod.
@@ -59,6 +62,34 @@ class Distribution:
             lines["kube-apiserver-extra-mount+"] = [f"{file.parent}:{inside.parent}:ro", *sockets]
         return goyaml.dump(lines)
 
+    def overriding_drop_in(self, own_text: str | None = None) -> tuple[str, str] | None:
+        """A later drop-in that undoes ours, with its fix. `own_text` stands for ours until that is written."""
+        if own_text is None and not self.drop_in.exists():
+            return None
+        own = goyaml.load(own_text.encode(), self.drop_in, strict=False) if own_text else _mapping(self.drop_in)
+        later = [path for path in self._files() if path.parent == self.drop_in.parent and path > self.drop_in]
+        culprit = None
+        options = _merged({}, own)
+        needed = _effective(options)
+        for path in later:
+            mapping = _mapping(path)
+            options = _merged(options, mapping)
+            if needed <= _effective(options):
+                culprit = None
+            elif culprit is None:
+                culprit = path, [name for name in (_ARGUMENTS, _MOUNTS) if name in mapping]
+        if culprit is None:
+            return None
+        path, replacing = culprit
+        problem = (
+            f"{path} is read after {self.drop_in.name}, and replaces the apiserver's encryption settings. "
+            f"After a restart of {self.unit}, no Secret under kmsplugin could be read"
+        )
+        if not replacing:
+            return problem, f"take {ENCRYPTION_FLAG} and {RELOAD_FLAG} out of that file"
+        append = shlex.join(["sed", "-i", "-E", f"s/\\b({'|'.join(replacing)})([\"']?) *:/\\1+\\2:/", str(path)])
+        return problem, f"make that file add to the list, with `{append}`"
+
     def settings(self) -> ApiserverSettings | None:
         """What its apiserver runs with. None unless this machine is one of its servers."""
         if self.name == "k3s":
@@ -72,7 +103,7 @@ class Distribution:
         """The encryption flag and the mounts that RKE2 will put in the next manifest that it writes."""
         server = self.server
         flags = {ENCRYPTION_FLAG: str(server / _OWN_FILE)} | self._arguments()
-        extra = (each.split(":") for each in self._options().get("kube-apiserver-extra-mount", ()))
+        extra = (each.split(":") for each in self._options().get(_MOUNTS, ()))
         mounts = [Mount(server, server), *(Mount(Path(each[1]), Path(each[0])) for each in extra if each[1:])]
         if (file := Path(flags[ENCRYPTION_FLAG])).is_file():
             mounts.append(Mount(file, file))
@@ -105,23 +136,37 @@ class Distribution:
         return Path(self._option("write-kubeconfig", str(self.folder / f"{self.name}.yaml")))
 
     def _arguments(self) -> dict[str, str]:
-        return parse_flags(f"--{each.lstrip('-')}" for each in self._options().get("kube-apiserver-arg", ()))
+        return _flags(self._options())
 
     def _option(self, name: str, default: str = "") -> str:
         return (self._options().get(name) or [default])[-1]
 
     def _options(self) -> dict[str, list[str]]:
-        options: dict[str, list[str]] = {}
-        for path in self._files():
-            for name, value in _mapping(path).items():
-                earlier = options.get(name.removesuffix("+"), []) if name.endswith("+") else []
-                given = value if isinstance(value, list) else [value]
-                options[name.removesuffix("+")] = [*earlier, *map(str, given)]
-        return options
+        return functools.reduce(_merged, map(_mapping, self._files()), {})
 
     def _files(self) -> list[Path]:
         paths = (self.folder / "config.yaml", *sorted(self.drop_in.parent.glob("*.y*ml")))
         return [path for path in paths if path.exists()]
+
+
+def _merged(options: dict[str, list[str]], mapping: dict[str, Any]) -> dict[str, list[str]]:
+    """A later file replaces a setting, unless the name ends in a plus."""
+    options = dict(options)
+    for name, value in mapping.items():
+        earlier = options.get(name.removesuffix("+"), []) if name.endswith("+") else []
+        given = value if isinstance(value, list) else [value]
+        options[name.removesuffix("+")] = [*earlier, *map(str, given)]
+    return options
+
+
+def _flags(options: dict[str, list[str]]) -> dict[str, str]:
+    return parse_flags(f"--{each.lstrip('-')}" for each in options.get(_ARGUMENTS, ()))
+
+
+def _effective(options: dict[str, list[str]]) -> set[tuple[str, str]]:
+    """The encryption flags and the mounts that these options give the apiserver."""
+    flags = {(name, value) for name, value in _flags(options).items() if name in (ENCRYPTION_FLAG, RELOAD_FLAG)}
+    return flags | {(_MOUNTS, each) for each in options.get(_MOUNTS, ())}
 
 
 def _mapping(path: Path) -> dict[str, Any]:

@@ -155,6 +155,15 @@ def test_k3s_and_rke2_go_from_their_own_key_to_kmsplugin_and_a_server_joins(clus
     wait_until(lambda: node.name in node.kubectl("get", "lease", "-n", "kube-system", "--show-labels"))
     assert "aescbckey-2026-03-04T10:11:12Z" in node.run("verify", "--json", code=1).stdout
 
+    def assert_a_later_drop_in_is_named(*commands):
+        (server.config / "config.yaml.d").mkdir(exist_ok=True)
+        (server.config / "config.yaml.d/oidc.yaml").write_text("kube-apiserver-arg:\n- v=2\n")
+        for command, code in commands:
+            said = node.run(command, code=code).stdout
+            assert "oidc.yaml is read after" in said and not re.search("fix: .*restart", said), said
+        node.follow(said, "sed ")
+
+    assert_a_later_drop_in_is_named(("enable", 3))
     for _ in range(2):
         assert f"systemctl restart {name}" in needs(node, "enable")[1]
     drop_in = server.config / "config.yaml.d/kmsplugin.yaml"
@@ -163,6 +172,7 @@ def test_k3s_and_rke2_go_from_their_own_key_to_kmsplugin_and_a_server_joins(clus
     done = node.run("enable")
     assert "Done" in done.stdout and "encryption.yaml.before-kmsplugin has the earlier providers" in done.stderr
     assert (server.server / "cred/encryption-config.json").read_text() == own_file
+    assert_a_later_drop_in_is_named(("enable", 3), ("check", 1), ("doctor", 1))
     server.restart()
     assert "dGhlLWNvbnRlbnQ=" in node.kubectl("get", "secret", "one", "-o", "json")
     wait_until(lambda: node.run("check", code=None).returncode == 0, pause=3)

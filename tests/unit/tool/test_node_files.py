@@ -1,9 +1,13 @@
 """Reading the apiserver's settings from the files of its installer."""
 
 import json
+import subprocess
 from pathlib import Path
 
+import pytest
+
 from kmsplugin.daemon.address import SocketAddress
+from kmsplugin.daemon.config.schema import Config
 from kmsplugin.tool.etcd.dialer import EtcdLogin
 from kmsplugin.tool.node.flags import flags_to_add
 from kmsplugin.tool.node.manifest import read_manifest
@@ -49,3 +53,26 @@ def test_k3s_is_found_from_its_files_and_their_drop_ins(folder):
     settings = k3s.settings()
     assert settings.etcds == [["https://127.0.0.1:2379"]] and settings.etcd_login.cert == server / "tls/etcd/client.crt"
     assert settings.flags["etcd-prefix"] == "/own" and not flags_to_add(settings, k3s.encryption_file, DAEMON)
+
+
+@pytest.mark.parametrize("name", ["k3s", "rke2"])
+@pytest.mark.parametrize(
+    ("file", "text", "overrides"),
+    [
+        ("oidc.yaml", "kube-apiserver-arg:\n- v=2\n", True),
+        ("oidc.yaml", '{"kube-apiserver-arg": ["v=2"]}', True),
+        ("oidc.yaml", "kube-apiserver-arg+: [v=2]\n", False),
+        ("audit.yaml", "kube-apiserver-arg: [v=2]\n", False),
+    ],
+)
+def test_a_drop_in_that_replaces_our_flags_is_named_and_its_fix_works(tmp_path, name, file, text, overrides):
+    distribution = Distribution(name, tmp_path)
+    distribution.drop_in.parent.mkdir(parents=True)
+    distribution.drop_in.write_text(distribution.drop_in_text(distribution.encryption_file, Config().address))
+    distribution.drop_in.with_name(file).write_text(text)
+    found = distribution.overriding_drop_in()
+    assert bool(found) == overrides
+    if found:
+        assert file in found[0]
+        subprocess.run(found[1].split("`")[1], shell=True, check=True)
+        assert distribution.overriding_drop_in() is None

@@ -92,8 +92,9 @@ class ConfigFiles:
 
     def install(self, text: ConfigText) -> Path | None:
         """Replaces the daemon's config. If that is from before the migration, it first keeps it, and returns where."""
-        now, kept = self.current(), None
-        if now.config.migrating_to is None and not (kept := self._place_to_keep(now)).exists():
+        now = self.current()
+        kept = None if now.config.migrating_to else self._place_to_keep(now)
+        if kept and not kept.exists():
             self._write(kept, now.data)
         self._write(self.path.resolve(), text.data)
         return kept

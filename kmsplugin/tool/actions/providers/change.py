@@ -230,8 +230,18 @@ class ProviderChange:
             fix = f"run `systemctl enable --now {distribution.unit}`, and then this command again"
         return NeedsOperator([Finding("unproven", "seen", "this node has its file, and no apiserver yet", fix)])
 
+    def _refuse_overriding_drop_in(self) -> None:
+        """Before any step, since this node's settings are then not those that its apiserver runs with."""
+        distributions = [distribution_of(self._settings)] if self._survey.node else [*Distribution.installed()[:1]]
+        for distribution in filter(None, distributions):
+            planned = distribution.drop_in_text(distribution.encryption_file, self._request.daemon)
+            is_new = self._request.enabling and not distribution.drop_in.exists()
+            if problem := distribution.overriding_drop_in(planned if is_new else None):
+                raise NeedsOperator([Finding("failed", "seen", *problem)])
+
     def _look(self, *, record: bool = True) -> Look:
         self._survey.find_node_again()
+        self._refuse_overriding_drop_in()
         look = Look(self._request, self._survey, self._key_source, self._file())
         self.stage, facts = look.situation.stage, look.situation.facts
         if record and not facts.storage.foreign:

@@ -45,6 +45,9 @@ def _causes(facts: Facts, plugin: Finding | None) -> Iterator[_Cause]:
     here = facts.here
     ours = [group for group in facts.groups if group.protection.ours]
     in_use = bool(ours) or (here.rules is not None and any(each.ours for each in here.rules.all_providers))
+    if here.overridden:
+        # Every other finding is about the settings that this leaves, and its fix may be a restart.
+        yield _Cause(_failure("seen", *here.overridden, _KEEP_APISERVERS), lambda other: True)
     yield from _of_file(facts)
     if plugin and in_use:
         if ours and (fix := advice.if_key_is_gone(facts, plugin.message, ours[0].protection)):
