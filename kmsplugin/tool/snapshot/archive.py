@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from kmsplugin.tool.snapshot import bolt, kine, sqlite_log
-from kmsplugin.tool.snapshot.revisions import BadSnapshot, room_explained
+from kmsplugin.tool.snapshot.revisions import BadSnapshot, room_explained, temporary_folder
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -156,7 +156,7 @@ class _Search(contextlib.ExitStack):
     def _keep(self, stream: _Stream, path: Path | None) -> IO[bytes]:
         if path:
             return self.enter_context(path.open("rb"))
-        copy = self.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        copy = self.enter_context(tempfile.TemporaryFile(buffering=0, dir=temporary_folder()))  # noqa: SIM115
         while data := stream.read(_CHUNK):
             self._unpacked += len(data)
             _refuse_over_limit(self._unpacked)

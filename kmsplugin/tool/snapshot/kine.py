@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from kmsplugin.tool.snapshot import sqlite_log
-from kmsplugin.tool.snapshot.revisions import BadSnapshot, Leftovers, Write, room_explained
+from kmsplugin.tool.snapshot.revisions import BadSnapshot, Leftovers, Write, room_explained, temporary_folder
 
 MAGIC = b"SQLite format 3\0"
 # A row also carries the value before it, which counts where that value's own row has been compacted away.
@@ -73,7 +73,7 @@ def opened(file: IO[bytes], log: IO[bytes] | None) -> Iterator[KineFile]:
         raise BadSnapshot(f"is cut short: it has {size:,} of {whole:,} bytes")
     with contextlib.ExitStack() as stack:
         try:
-            with tempfile.NamedTemporaryFile() as named:
+            with tempfile.NamedTemporaryFile(dir=temporary_folder()) as named:
                 copy = stack.enter_context(Path(named.name).open("r+b"))
                 address = f"{Path(named.name).as_uri()}?mode=ro&nolock=1"
                 database = stack.enter_context(contextlib.closing(sqlite3.connect(address, uri=True)))

@@ -2,14 +2,23 @@
 
 import contextlib
 import errno
-import tempfile
+import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 
 class BadSnapshot(Exception):
     """Its text goes after the file's name."""
+
+
+def temporary_folder() -> str:
+    """Python would pass over a TMPDIR that it cannot use, and put a copy of the backup on the system's disk."""
+    folder = os.environ.get("TMPDIR") or "/tmp"
+    if not (Path(folder).is_dir() and os.access(folder, os.W_OK | os.X_OK)):
+        raise BadSnapshot(f"must be unpacked, and {folder} is no folder that this user can write to; correct TMPDIR")
+    return folder
 
 
 @contextlib.contextmanager
@@ -20,7 +29,7 @@ def room_explained() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise BadSnapshot(f"does not fit in {tempfile.gettempdir()}; set TMPDIR to a larger folder") from None
+        raise BadSnapshot(f"does not fit in {temporary_folder()}; set TMPDIR to a larger folder") from None
 
 
 class Write(NamedTuple):

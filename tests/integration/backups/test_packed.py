@@ -206,3 +206,12 @@ def test_a_namespace_comes_back_in_one_command_and_a_backup_is_judged_by_the_fil
         assert cause in daemon.run("snapshot", "verify", file, "--encryption-config", today, code=1).stdout
     today.write_text(document(("secrets configmaps", ours, IDENTITY)))
     daemon.run("snapshot", "verify", file, "--encryption-config", today)
+
+
+def test_a_tmpdir_that_does_not_exist_is_refused_and_not_passed_over(etcd, folder):
+    etcd.put("/registry/secrets/a/one", b"{}")
+    etcd.ctl("snapshot", "save", folder / "backup.db")
+    (folder / "backup.gz").write_bytes(gzip.compress((folder / "backup.db").read_bytes()))
+    absent = {"TMPDIR": str(folder / "absent")}
+    assert "correct TMPDIR" in cli("snapshot", "keys", folder / "backup.gz", env=absent, code=1).stderr
+    cli("snapshot", "keys", folder / "backup.db", env=absent)
