@@ -42,6 +42,29 @@ def declared_size(head: bytes) -> int | None:
     return max(sizes, default=0) if any(each.startswith(_MAGIC) for each in headers) else None
 
 
+def page_size_of(descriptor: int) -> int:
+    """The usual size if the first header is being written just now."""
+    meta = _parse_meta(os.pread(descriptor, _META.size, _HEADER.size))
+    return meta.page_size if meta else _PAGE_SIZES[0]
+
+
+def bytes_without_start(descriptor: int, page_size: int, start: int, end: int) -> int:
+    """How much of this part of a file is the rest of a large value whose first page has been used again.
+
+    Only a value's first page has its key, so nothing tells whose such a rest is, or whether it is plaintext.
+    """
+    blank, total = bytes(page_size), 0
+    covered_until = 0  # The first page past the value that the last header began.
+    for number in range(start // page_size, end // page_size):
+        page = os.pread(descriptor, page_size, number * page_size)
+        own_number, kind, _, more = _HEADER.unpack_from(page.ljust(_HEADER.size, b"\0"))
+        if own_number == number and kind:
+            covered_until = number + 1 + more
+        elif number >= covered_until and page != blank:
+            total += page_size
+    return total
+
+
 class Bolt:
     """The file as of its newest valid header."""
 

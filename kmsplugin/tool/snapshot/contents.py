@@ -1,6 +1,7 @@
 """Decrypts the objects in a backup."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kmsplugin.daemon.errors import KmsError
@@ -13,6 +14,7 @@ from kmsplugin.tool.etcd.resources import EVERYTHING, Resource, Selection
 from kmsplugin.tool.etcd.values import IDENTITY
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.snapshot.keys import BackupKeys
+from kmsplugin.tool.snapshot.plaintext import Plaintext, PlaintextCount
 from kmsplugin.tool.snapshot.revisions import Revision, Snapshot
 
 
@@ -27,6 +29,24 @@ class Verified:
     resources: list[Row]
     findings: list[Finding]
     caveats: tuple[str, ...]
+    # Of Secrets, and of any resource that has encrypted values too.
+    plaintext: list[Plaintext]
+    unidentified_bytes: int  # Free space that holds pieces of old values, of which nothing can be told.
+
+
+class _Counting:
+    """A snapshot as a `Store` that counts the plaintext of every revision on its way, so that one pass does both."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot, self.prefix = snapshot, snapshot.prefix
+        self.plaintext = PlaintextCount(snapshot.prefix)
+
+    def scan(self, folder: str) -> Iterator[Revision]:
+        start = folder.encode()
+        for each in self._snapshot.history():
+            self.plaintext.add(each)
+            if each.current and each.key.startswith(start):
+                yield each
 
 
 def verify(snapshot: Snapshot, keys: BackupKeys) -> Verified:
@@ -34,7 +54,9 @@ def verify(snapshot: Snapshot, keys: BackupKeys) -> Verified:
 
     With an EncryptionConfiguration, an apiserver with that file must also be able to read every object.
     """
-    groups = take_inventory([snapshot], Selection((EVERYTHING,)), keys.opener, keys.readers_of)
+    store = _Counting(snapshot)
+    groups = take_inventory([store], Selection((EVERYTHING,)), keys.opener, keys.readers_of)
+    leftovers = snapshot.source.leftovers()
     facts = Facts(keys.node, groups=groups)
     rows, findings = rows_of(facts, lambda resource: False, None), list(objects.in_backup(facts))
     for row in rows:
@@ -57,6 +79,8 @@ def verify(snapshot: Snapshot, keys: BackupKeys) -> Verified:
         rows,
         findings,
         source.caveats,
+        [row for row in store.plaintext.rows(leftovers) if row.sensitive],
+        leftovers.unidentified,
     )
 
 

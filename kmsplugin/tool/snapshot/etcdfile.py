@@ -9,17 +9,17 @@ from typing import IO, Self
 
 from google.protobuf.message import DecodeError
 
+from kmsplugin.tool.etcd.raw import BEFORE_VALUE, VALUE_START, VARINT
 from kmsplugin.tool.rpc import etcd_pb2
-from kmsplugin.tool.snapshot.bolt import Bolt
+from kmsplugin.tool.snapshot.bolt import Bolt, bytes_without_start
 from kmsplugin.tool.snapshot.revisions import BadSnapshot, Leftovers, Write
 
 _DIGEST_SIZE, _SECTOR = 32, 512
 _CHUNK = 1 << 20
 _REVISION = re.compile(rb"(.{8})_.{8}(t?)", re.DOTALL)
-# A revision, then a KeyValue's key, three numbers, and the start of its value.
-_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+# A revision, then a KeyValue's key and the start of its value.
 _LEFTOVER = re.compile(
-    rb"_\0{4}.{4}\n%s(/[ -~]{1,1000})\x10%s\x18%s %s\*%s(k8s\0|\{|k8s:enc:)" % ((_VARINT,) * 5), re.DOTALL
+    rb"_\0{4}.{4}\n%s(/[^\0-\x1f]{1,1000})%s%s(%s)" % (VARINT, BEFORE_VALUE, VARINT, VALUE_START), re.DOTALL
 )
 _OVERLAP = 2048
 
@@ -69,14 +69,15 @@ class EtcdFile:
         for name, bucket in self._buckets.items():
             for _ in self._bolt.elements(bucket) if name != b"key" else ():
                 pass
-        size, found = 0, list[Write]()
+        size, pieces, found = 0, 0, list[Write]()
         for start, end in self._bolt.unreached():
+            pieces += bytes_without_start(self._descriptor, self._bolt.page_size, start, end)
             for at in range(start, end, _CHUNK):
                 length = min(_CHUNK, end - at)
                 data = os.pread(self._descriptor, min(length + _OVERLAP, end - at), at)
                 size += length if data.strip(b"\0") else 0
                 found += [Write(each[1], each[2], 0) for each in _LEFTOVER.finditer(data) if each.start() < length]
-        return Leftovers(size, tuple(found))
+        return Leftovers(size, tuple(found), pieces)
 
     def _digest_matches(self) -> bool:
         if not self._has_digest:

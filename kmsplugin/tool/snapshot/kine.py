@@ -59,7 +59,7 @@ class KineFile:
         pages, size = (
             self._database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("freelist_count", "page_size")
         )
-        return Leftovers(pages * size)
+        return Leftovers(pages * size, unidentified=pages * size)
 
 
 @contextlib.contextmanager

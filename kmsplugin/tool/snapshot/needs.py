@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.etcd import layout
-from kmsplugin.tool.etcd.inventory import name_of, resource_finder
+from kmsplugin.tool.etcd.inventory import name_of
 from kmsplugin.tool.etcd.opening import Opener, Protection
-from kmsplugin.tool.etcd.resources import SECRETS, Resource
-from kmsplugin.tool.etcd.values import ENCRYPTED, IDENTITY
+from kmsplugin.tool.etcd.values import IDENTITY
+from kmsplugin.tool.snapshot.plaintext import Plaintext, PlaintextCount
 from kmsplugin.tool.snapshot.revisions import Snapshot
 
 
@@ -20,16 +20,6 @@ class KeyUse:
     recovery_key: str | None
     objects: int = 0  # A restore needs the key for these.
     old_revisions: int = 0
-
-
-@dataclass
-class Plaintext:
-    resource: str
-    # Whether it is Secrets, or has encrypted values too: then its plaintext is likely to be a surprise.
-    sensitive: bool = False
-    objects: int = 0
-    old_revisions: int = 0
-    leftovers: int = 0  # In the file's free space.
 
 
 @dataclass(frozen=True)
@@ -44,36 +34,22 @@ class Needs:
 
 
 def needs_of(snapshot: Snapshot, file: str) -> Needs:
-    opener, resource_of = Opener(), resource_finder(snapshot.prefix)
+    opener, plaintext = Opener(), PlaintextCount(snapshot.prefix)
     keys: dict[Protection, KeyUse] = {}
-    plain: dict[Resource, Plaintext] = {}
-    encrypted = {SECRETS}
-
-    def plaintext(resource: Resource) -> Plaintext:
-        return plain.get(resource) or plain.setdefault(resource, Plaintext(layout.label(resource)))
-
     for each in snapshot.history():
-        protection, resource = opener.open(each.key, each.value, ())[0], resource_of(each.key)
-        count: KeyUse | Plaintext
-        if protection.provider == IDENTITY.name:
-            count = plaintext(resource)
-        else:
-            encrypted.add(resource)
-            count = keys.setdefault(protection, KeyUse(protection.provider, _key_id(protection), protection.sealed_to))
-        count.objects += each.current
-        count.old_revisions += not each.current
+        plaintext.add(each)
+        protection = opener.open(each.key, each.value, ())[0]
+        if protection.provider != IDENTITY.name:
+            use = keys.setdefault(protection, KeyUse(protection.provider, _key_id(protection), protection.sealed_to))
+            use.objects += each.current
+            use.old_revisions += not each.current
     leftovers = snapshot.source.leftovers()
-    for key, start, _ in leftovers.writes:
-        if start != ENCRYPTED:
-            plaintext(resource_of(key)).leftovers += 1
-    for resource, row in plain.items():
-        row.sensitive = resource in encrypted
     return Needs(
         file,
         snapshot.source.kind,
         snapshot.revision,
         sorted(keys.values(), key=lambda use: (use.provider, use.key_id or "")),
-        [row for resource, row in sorted(plain.items()) if resource not in layout.INTERNAL],
+        plaintext.rows(leftovers),
         leftovers.size,
         snapshot.source.caveats,
     )

@@ -54,6 +54,7 @@ class Leftovers:
 
     size: int = 0
     writes: tuple[Write, ...] = ()  # Those that can still be made out. Each has only the start of its value.
+    unidentified: int = 0  # Bytes of values whose start is gone, so that nothing says what they were.
 
 
 class SnapshotFile(Protocol):

@@ -10,16 +10,13 @@ from pathlib import Path
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.inventory import resource_finder
 from kmsplugin.tool.etcd.opening import Opener, Protection
+from kmsplugin.tool.etcd.raw import BEFORE_VALUE, VALUE_START, VARINT
 from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.etcd.values import IDENTITY, provider_name
 
 _CHUNK, _OVERLAP, _LARGEST_VALUE = 4 << 20, 2048, 16 << 20
-_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
-# A key and the length of its value: in the log as a PutRequest, and in the database as a KeyValue with three numbers.
-_AFTER_PREFIX = (
-    rb"[^\0-\x1f]{1,1000}(?P<end>)(?:\x12|\x10%s\x18%s %s\*)(?P<size>%s)(?=k8s\0|k8s:enc:|\{|\xd9\xd9\xf7)"
-    % ((_VARINT,) * 4)
-)
+# A key and the length of its value: in the log as a PutRequest, and in the database as a KeyValue.
+_AFTER_PREFIX = rb"[^\0-\x1f]{1,1000}(?P<end>)(?:\x12|%s)(?P<size>%s)(?=%s)" % (BEFORE_VALUE, VARINT, VALUE_START)
 # kine stores a value's predecessor with no key before it, so there a value must be known by its own first bytes.
 _KEYLESS = re.compile(
     rb"k8s(?:\0\n.\n.(?:([a-z0-9.]+)/)?v\w+\x12.(\w+)[\x12\x1a]|:enc:\w+:v\d:[!-~]{1,200})", re.DOTALL
