@@ -26,7 +26,7 @@ TOKENS = "/apis/example.com/v1/namespaces/default/tokens"
 
 
 class Etcd:
-    def __init__(self, folder, snapshot=None, beside=None, flags=(), joins=False):
+    def __init__(self, folder, snapshot=None, beside=None, flags=(), joins=False, env=None, learner=False):
         """An apiserver has one certificate for all of its etcds, so a second one goes `beside` the first.
 
         One that `joins` is a further member of that one's cluster.
@@ -51,7 +51,7 @@ class Etcd:
         member = (f"--data-dir={folder / 'data'}", f"--initial-advertise-peer-urls={peer}")
         member += (f"--initial-cluster=default={peer}",)
         if joins:
-            added = beside.ctl("member", "add", folder.name, f"--peer-urls={peer}")
+            added = beside.ctl("member", "add", folder.name, f"--peer-urls={peer}", f"--learner={learner}")
             members = re.search(r'ETCD_INITIAL_CLUSTER="(.*)"', added)[1]
             member += (f"--name={folder.name}", f"--initial-cluster={members}", "--initial-cluster-state=existing")
         if snapshot:
@@ -70,6 +70,7 @@ class Etcd:
                 *(f"--cert-file={self.cert}", f"--key-file={self.key}", f"--trusted-ca-file={self.ca.file}"),
             ],
             folder / "etcd.log",
+            env,
         )
         self.process.wait_until(lambda: "ready to serve client requests" in self.process.log.read_text(), "etcd served")
 

@@ -16,7 +16,9 @@ from kmsplugin.tool.output import counted, print_json, print_table, say
 
 
 @command("kmsplugin scrub --json > evidence.json")
-@click.option("--data-dir", type=FILE, metavar="DIR", help="etcd's data folder. Default: the one in its manifest.")
+@click.option(
+    "--data-dir", type=FILE, metavar="DIR", help="etcd's data folder. Default: that of each member on this node."
+)
 @click.option("--dry-run", is_flag=True, help="Only search, and change nothing.")
 @json_option
 @with_cluster()
@@ -27,7 +29,8 @@ def scrub(source: ConfigSource, where: ClusterFlags, data_dir: Path | None, dry_
     It compacts etcd and defragments its members one at a time. Then it searches this node's data folder for values
     that are in plaintext but should be encrypted, or are under a provider or key that is no longer used.
 
-    Exits with 0 if no file has any, and with 3 if one still does, as the write-ahead log will at first.
+    Exits with 0 if no file has any. Exits with 3 if one still does, as the write-ahead log will at first, or if that
+    cannot be told.
     """
     refuse_flags("this command does not ask the other apiservers", server=where.servers)
     daemon = daemon_of(source)

@@ -1,4 +1,4 @@
-"""Reads a live etcd in small pages. It never writes a key; only `scrub` has it compact and defragment."""
+"""Reads a live etcd in small pages. It never writes a key; only `scrub` and `enable` have it compact and defragment."""
 
 import contextlib
 import re
@@ -29,12 +29,17 @@ _PAGE_TIMEOUT, _SHORT_TIMEOUT, _MAINTENANCE_TIMEOUT = 60.0, 10.0, 1800.0
 _REFUSALS = {
     "user name is empty": "it wants a login; give --etcd-user and --etcd-password-file, or set ETCDCTL_USER",
     "authentication failed": "it rejects the user name or the password",
+    "not supported for learner": "it is a learner, which answers no reads; name a voting member with --etcd",
     "permission denied": "this user may not read all of the apiserver's keys; log in as one who may",
 }
 
 
 class EtcdUnreachable(KmsError):
     """An endpoint gave no answer, or refused our credentials."""
+
+
+class NeedsEtcdRoot(EtcdUnreachable):
+    """With etcd's own authentication, only its role root may maintain it."""
 
 
 class _AlreadyCompacted(Exception):
@@ -68,6 +73,10 @@ class Etcd:
         before, theirs, after = self._first_key(), other._first_key(), self._first_key()
         in_step = before.header.revision <= theirs.header.revision <= after.header.revision
         return in_step and theirs.kvs in (before.kvs, after.kvs)
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self._dialer.is_local()
 
     def through(self, endpoint: str) -> "Etcd":
         """Another member, with the same login."""
@@ -161,6 +170,11 @@ class Etcd:
         except grpc.RpcError as error:
             if "has been compacted" in (error.details() or ""):
                 raise _AlreadyCompacted from None
+            if "permission denied" in (error.details() or ""):
+                raise NeedsEtcdRoot(
+                    f"etcd at {self.endpoint} lets only a user with its role root compact and defragment it",
+                    "name such a user with --etcd-user and --etcd-password-file",
+                ) from None
             raise self._failure(error) from None
 
     def _first_key(self) -> etcd_pb2.RangeResponse:

@@ -94,6 +94,17 @@ class Dialer:
         finally:
             connection.close()
 
+    def is_local(self) -> bool:
+        """Whether the endpoint is a socket's file, or an address of this machine."""
+        if not isinstance(self._address, tuple):
+            return True
+        with contextlib.suppress(OSError):
+            family, kind, _, _, address = socket.getaddrinfo(self._name, 0, type=socket.SOCK_STREAM)[0]
+            with socket.socket(family, kind) as probe:
+                probe.bind(address)
+            return True
+        return False
+
     def diagnose(self) -> str | None:
         """gRPC hides the cause behind codes such as TSI_DATA_CORRUPTED, so this connects once more to hear it."""
         try:

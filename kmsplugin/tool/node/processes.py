@@ -1,4 +1,4 @@
-"""The apiservers that are running on this machine."""
+"""The processes on this machine: its apiservers, and the files that any process has open."""
 
 import contextlib
 import os
@@ -34,6 +34,37 @@ def running() -> Iterator[Process]:
                 ticks = int((folder / "stat").read_bytes().rpartition(b")")[2].split()[19])
                 started = int(_boot_time()) + ticks / os.sysconf("SC_CLK_TCK")
                 yield Process(int(folder.name), program, started, _settings(folder, words), _shares(folder, "net"))
+
+
+@dataclass(frozen=True)
+class OpenFile:
+    pid: int
+    descriptor: Path  # In /proc. It leads to the file, whatever the process has mounted.
+    name: str  # As the process sees it.
+
+    @property
+    def path(self) -> Path:
+        """The same name if it leads to that file from here too, and otherwise one through the process's root."""
+        with contextlib.suppress(OSError):
+            if self.descriptor.samefile(self.name):
+                return Path(self.name)
+        return Path(f"{_PROC}/{self.pid}/root{self.name}")
+
+    @property
+    def on_this_network(self) -> bool:
+        with contextlib.suppress(OSError):
+            return _shares(_PROC / str(self.pid), "net")
+        return False
+
+
+def open_files() -> Iterator[OpenFile]:
+    """Those of every process that this user may look at."""
+    for descriptor in _PROC.glob("[0-9]*/fd"):
+        with contextlib.suppress(OSError):  # It has ended, or is hidden from this user.
+            for each in list(descriptor.iterdir()):
+                with contextlib.suppress(OSError):
+                    if (name := str(each.readlink())).startswith("/"):
+                        yield OpenFile(int(descriptor.parent.name), each, name)
 
 
 def same_start(one: float, other: float) -> bool:

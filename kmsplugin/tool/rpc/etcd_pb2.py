@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkmsplugin/tool/rpc/etcd.proto\x12\x0c\x65tcdserverpb\"O\n\x0cRangeRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\x12\r\n\x05limit\x18\x03 \x01(\x03\x12\x10\n\x08revision\x18\x04 \x01(\x03\"\x7f\n\rRangeResponse\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1c.etcdserverpb.ResponseHeader\x12#\n\x03kvs\x18\x02 \x03(\x0b\x32\x16.etcdserverpb.KeyValue\x12\x0c\n\x04more\x18\x03 \x01(\x08\x12\r\n\x05\x63ount\x18\x04 \x01(\x03\"I\n\x0eResponseHeader\x12\x12\n\ncluster_id\x18\x01 \x01(\x04\x12\x11\n\tmember_id\x18\x02 \x01(\x04\x12\x10\n\x08revision\x18\x03 \x01(\x03\"<\n\x08KeyValue\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x14\n\x0cmod_revision\x18\x03 \x01(\x03\x12\r\n\x05value\x18\x05 \x01(\x0c\"\x13\n\x11MemberListRequest\";\n\x12MemberListResponse\x12%\n\x07members\x18\x02 \x03(\x0b\x32\x14.etcdserverpb.Member\"7\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x63lient_urls\x18\x04 \x03(\t\"\x0f\n\rStatusRequest\"\x9e\x01\n\x0eStatusResponse\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1c.etcdserverpb.ResponseHeader\x12\x0f\n\x07\x64\x62_size\x18\x03 \x01(\x03\x12\x0e\n\x06leader\x18\x04 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x08 \x03(\t\x12\x16\n\x0e\x64\x62_size_in_use\x18\t \x01(\x03\x12\x15\n\rdb_size_quota\x18\x0c \x01(\x03\"7\n\x11\x43ompactionRequest\x12\x10\n\x08revision\x18\x01 \x01(\x03\x12\x10\n\x08physical\x18\x02 \x01(\x08\"\x14\n\x12\x43ompactionResponse\"\x13\n\x11\x44\x65\x66ragmentRequest\"\x14\n\x12\x44\x65\x66ragmentResponse\"5\n\x13\x41uthenticateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"%\n\x14\x41uthenticateResponse\x12\r\n\x05token\x18\x02 \x01(\t2\x94\x01\n\x02KV\x12@\n\x05Range\x12\x1a.etcdserverpb.RangeRequest\x1a\x1b.etcdserverpb.RangeResponse\x12L\n\x07\x43ompact\x12\x1f.etcdserverpb.CompactionRequest\x1a .etcdserverpb.CompactionResponse2Z\n\x07\x43luster\x12O\n\nMemberList\x12\x1f.etcdserverpb.MemberListRequest\x1a .etcdserverpb.MemberListResponse2\xa3\x01\n\x0bMaintenance\x12\x43\n\x06Status\x12\x1b.etcdserverpb.StatusRequest\x1a\x1c.etcdserverpb.StatusResponse\x12O\n\nDefragment\x12\x1f.etcdserverpb.DefragmentRequest\x1a .etcdserverpb.DefragmentResponse2]\n\x04\x41uth\x12U\n\x0c\x41uthenticate\x12!.etcdserverpb.AuthenticateRequest\x1a\".etcdserverpb.AuthenticateResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dkmsplugin/tool/rpc/etcd.proto\x12\x0c\x65tcdserverpb\"O\n\x0cRangeRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x11\n\trange_end\x18\x02 \x01(\x0c\x12\r\n\x05limit\x18\x03 \x01(\x03\x12\x10\n\x08revision\x18\x04 \x01(\x03\"\x7f\n\rRangeResponse\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1c.etcdserverpb.ResponseHeader\x12#\n\x03kvs\x18\x02 \x03(\x0b\x32\x16.etcdserverpb.KeyValue\x12\x0c\n\x04more\x18\x03 \x01(\x08\x12\r\n\x05\x63ount\x18\x04 \x01(\x03\"I\n\x0eResponseHeader\x12\x12\n\ncluster_id\x18\x01 \x01(\x04\x12\x11\n\tmember_id\x18\x02 \x01(\x04\x12\x10\n\x08revision\x18\x03 \x01(\x03\"<\n\x08KeyValue\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x14\n\x0cmod_revision\x18\x03 \x01(\x03\x12\r\n\x05value\x18\x05 \x01(\x0c\"\x13\n\x11MemberListRequest\";\n\x12MemberListResponse\x12%\n\x07members\x18\x02 \x03(\x0b\x32\x14.etcdserverpb.Member\"K\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x13\n\x0b\x63lient_urls\x18\x04 \x03(\t\x12\x12\n\nis_learner\x18\x05 \x01(\x08\"\x0f\n\rStatusRequest\"\x9e\x01\n\x0eStatusResponse\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1c.etcdserverpb.ResponseHeader\x12\x0f\n\x07\x64\x62_size\x18\x03 \x01(\x03\x12\x0e\n\x06leader\x18\x04 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x08 \x03(\t\x12\x16\n\x0e\x64\x62_size_in_use\x18\t \x01(\x03\x12\x15\n\rdb_size_quota\x18\x0c \x01(\x03\"7\n\x11\x43ompactionRequest\x12\x10\n\x08revision\x18\x01 \x01(\x03\x12\x10\n\x08physical\x18\x02 \x01(\x08\"\x14\n\x12\x43ompactionResponse\"\x13\n\x11\x44\x65\x66ragmentRequest\"\x14\n\x12\x44\x65\x66ragmentResponse\"5\n\x13\x41uthenticateRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08password\x18\x02 \x01(\t\"%\n\x14\x41uthenticateResponse\x12\r\n\x05token\x18\x02 \x01(\t\"\'\n\tLogRecord\x12\x0c\n\x04type\x18\x01 \x01(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"4\n\x0bLogMetadata\x12\x11\n\tmember_id\x18\x01 \x01(\x04\x12\x12\n\ncluster_id\x18\x02 \x01(\x04\x32\x94\x01\n\x02KV\x12@\n\x05Range\x12\x1a.etcdserverpb.RangeRequest\x1a\x1b.etcdserverpb.RangeResponse\x12L\n\x07\x43ompact\x12\x1f.etcdserverpb.CompactionRequest\x1a .etcdserverpb.CompactionResponse2Z\n\x07\x43luster\x12O\n\nMemberList\x12\x1f.etcdserverpb.MemberListRequest\x1a .etcdserverpb.MemberListResponse2\xa3\x01\n\x0bMaintenance\x12\x43\n\x06Status\x12\x1b.etcdserverpb.StatusRequest\x1a\x1c.etcdserverpb.StatusResponse\x12O\n\nDefragment\x12\x1f.etcdserverpb.DefragmentRequest\x1a .etcdserverpb.DefragmentResponse2]\n\x04\x41uth\x12U\n\x0c\x41uthenticate\x12!.etcdserverpb.AuthenticateRequest\x1a\".etcdserverpb.AuthenticateResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,29 +44,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEMBERLISTRESPONSE']._serialized_start=415
   _globals['_MEMBERLISTRESPONSE']._serialized_end=474
   _globals['_MEMBER']._serialized_start=476
-  _globals['_MEMBER']._serialized_end=531
-  _globals['_STATUSREQUEST']._serialized_start=533
-  _globals['_STATUSREQUEST']._serialized_end=548
-  _globals['_STATUSRESPONSE']._serialized_start=551
-  _globals['_STATUSRESPONSE']._serialized_end=709
-  _globals['_COMPACTIONREQUEST']._serialized_start=711
-  _globals['_COMPACTIONREQUEST']._serialized_end=766
-  _globals['_COMPACTIONRESPONSE']._serialized_start=768
-  _globals['_COMPACTIONRESPONSE']._serialized_end=788
-  _globals['_DEFRAGMENTREQUEST']._serialized_start=790
-  _globals['_DEFRAGMENTREQUEST']._serialized_end=809
-  _globals['_DEFRAGMENTRESPONSE']._serialized_start=811
-  _globals['_DEFRAGMENTRESPONSE']._serialized_end=831
-  _globals['_AUTHENTICATEREQUEST']._serialized_start=833
-  _globals['_AUTHENTICATEREQUEST']._serialized_end=886
-  _globals['_AUTHENTICATERESPONSE']._serialized_start=888
-  _globals['_AUTHENTICATERESPONSE']._serialized_end=925
-  _globals['_KV']._serialized_start=928
-  _globals['_KV']._serialized_end=1076
-  _globals['_CLUSTER']._serialized_start=1078
-  _globals['_CLUSTER']._serialized_end=1168
-  _globals['_MAINTENANCE']._serialized_start=1171
-  _globals['_MAINTENANCE']._serialized_end=1334
-  _globals['_AUTH']._serialized_start=1336
-  _globals['_AUTH']._serialized_end=1429
+  _globals['_MEMBER']._serialized_end=551
+  _globals['_STATUSREQUEST']._serialized_start=553
+  _globals['_STATUSREQUEST']._serialized_end=568
+  _globals['_STATUSRESPONSE']._serialized_start=571
+  _globals['_STATUSRESPONSE']._serialized_end=729
+  _globals['_COMPACTIONREQUEST']._serialized_start=731
+  _globals['_COMPACTIONREQUEST']._serialized_end=786
+  _globals['_COMPACTIONRESPONSE']._serialized_start=788
+  _globals['_COMPACTIONRESPONSE']._serialized_end=808
+  _globals['_DEFRAGMENTREQUEST']._serialized_start=810
+  _globals['_DEFRAGMENTREQUEST']._serialized_end=829
+  _globals['_DEFRAGMENTRESPONSE']._serialized_start=831
+  _globals['_DEFRAGMENTRESPONSE']._serialized_end=851
+  _globals['_AUTHENTICATEREQUEST']._serialized_start=853
+  _globals['_AUTHENTICATEREQUEST']._serialized_end=906
+  _globals['_AUTHENTICATERESPONSE']._serialized_start=908
+  _globals['_AUTHENTICATERESPONSE']._serialized_end=945
+  _globals['_LOGRECORD']._serialized_start=947
+  _globals['_LOGRECORD']._serialized_end=986
+  _globals['_LOGMETADATA']._serialized_start=988
+  _globals['_LOGMETADATA']._serialized_end=1040
+  _globals['_KV']._serialized_start=1043
+  _globals['_KV']._serialized_end=1191
+  _globals['_CLUSTER']._serialized_start=1193
+  _globals['_CLUSTER']._serialized_end=1283
+  _globals['_MAINTENANCE']._serialized_start=1286
+  _globals['_MAINTENANCE']._serialized_end=1449
+  _globals['_AUTH']._serialized_start=1451
+  _globals['_AUTH']._serialized_end=1544
 # @@protoc_insertion_point(module_scope)

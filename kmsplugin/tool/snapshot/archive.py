@@ -104,7 +104,7 @@ class _Search(contextlib.ExitStack):
         head = stream.head
         if layers > MAX_LAYERS:
             raise BadSnapshot(f"is packed more than {MAX_LAYERS} times over; unpack it first")
-        if head[257:262] == b"ustar":
+        if _is_tar(head):
             self._tar(stream, layers + 1)
         elif head.startswith(_ZIP):
             self._zip(self._keep(stream, path), layers + 1)
@@ -200,6 +200,15 @@ def found_in(path: Path) -> Iterator[Database]:
                 )
             )
         yield Database(search.first[0], search.logs.get(f"{search.names[0]}-wal"), search.first[1], search.zipped)
+
+
+def is_packed(head: bytes) -> bool:
+    """From a file's first bytes."""
+    return _is_tar(head) or head.startswith((_ZIP, *_COMPRESSIONS))
+
+
+def _is_tar(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
 
 
 def _refuse_over_limit(size: int) -> None:

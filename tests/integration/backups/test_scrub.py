@@ -105,6 +105,8 @@ def test_three_members_lose_no_request_and_an_unhealthy_one_stops_it(daemon, new
     members[2].process.kill()
     refused = scrub(daemon, first, code=1).stderr
     assert f"member {members[2].folder.name} is not healthy" in refused and "Compacting" not in refused
+    follow(refused, "member remove", env=first.env)
+    scrub(daemon, first, "--dry-run")
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from kmsplugin.tool.etcd.opening import Opener, Protection
 from kmsplugin.tool.etcd.raw import BEFORE_VALUE, VALUE_START, VARINT
 from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.etcd.values import IDENTITY, provider_name
+from kmsplugin.tool.snapshot import bolt
 
 _CHUNK, _OVERLAP, _LARGEST_VALUE = 4 << 20, 2048, 16 << 20
 # A key and the length of its value: in the log as a PutRequest, and in the database as a KeyValue.
@@ -34,6 +35,13 @@ def in_etcd_file(path: Path, prefix: str) -> Counter[tuple[Resource, Protection]
             value = os.pread(file.fileno(), min(size, _LARGEST_VALUE), at + match.end())
             found[resource_of(key), opener.open(key, value, ())[0]._replace(sealed_to=None)] += 1
     return found
+
+
+def unidentified_bytes(database: Path) -> int:
+    """How much of a database is the rest of large values that `in_etcd_file` cannot see, since their start is gone."""
+    with database.open("rb") as file:
+        descriptor = file.fileno()
+        return bolt.bytes_without_start(descriptor, bolt.page_size_of(descriptor), 0, os.fstat(descriptor).st_size)
 
 
 def in_kine_file(path: Path) -> Counter[tuple[Resource, Protection]]:
