@@ -79,6 +79,7 @@ class Outcome:
     dry_run: bool
     findings: list[Finding] = field(default_factory=list)  # What must happen first.
     differences: list[str] = field(default_factory=list)
+    note: str = ""  # What the last line must also say.
 
 
 class Rollout:

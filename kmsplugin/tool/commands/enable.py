@@ -30,12 +30,14 @@ from kmsplugin.tool.output import tell
     help="Also encrypt this resource, such as configmaps, cm, tokens.example.com, '*.example.com' or '*.*'. "
     "Can be repeated.",
 )
+@click.option("--no-scrub", is_flag=True, help="Do not end by compacting and defragmenting etcd.")
 @rollout_options
 @with_config
 def enable(
     source: ConfigSource,
     where: ClusterFlags,
     resources: tuple[Resource, ...],
+    no_scrub: bool,
     dry_run: bool,
     wait: float | None,
     as_json: bool,
@@ -43,13 +45,15 @@ def enable(
     """Turn on encryption with kmsplugin, and rewrite what is already stored.
 
     Run it on every control-plane node, at the same time or one after another. Each run goes as far as is safe, and it
-    can always be run again. It covers Secrets, every resource that is encrypted today, and each --resource.
+    can always be run again. It covers Secrets, every resource that is encrypted today, and each --resource. It ends
+    by compacting and defragmenting etcd, so that the next backup holds no old plaintext.
 
     Exits with 0 when the whole cluster is done, and with 3 when something else must happen first.
     """
     with contextlib.ExitStack() as stack:
         key_source = _started_daemon(source, stack, dry_run=dry_run)
-        outcome = change_providers(Request(True, source.address(), resources), where, key_source, wait, dry_run=dry_run)
+        request = Request(True, source.address(), resources, scrub=not no_scrub)
+        outcome = change_providers(request, where, key_source, wait, dry_run=dry_run)
         if outcome.ok and not dry_run:
             report = key_source.refresh()
             tell_about_recovery(report.key_id)

@@ -34,7 +34,7 @@ def report_outcome(outcome: Outcome, done: str, as_json: bool) -> int:
         if outcome.dry_run:
             say("Dry run: nothing was changed.")
         elif outcome.ok:
-            say(f"Done: {done}")
+            say(f"Done: {done} {outcome.note}".rstrip())
         else:
             say(
                 f"NOT DONE: this node is at stage {outcome.stage} of 4, and {tally(outcome.findings)}. "

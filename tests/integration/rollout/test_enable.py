@@ -1,13 +1,16 @@
 """`enable` and `disable` on nodes that kubeadm has set up. An apiserver takes a minute to load each file."""
 
+import functools
 import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
-from tests.harness.processes import wait_until
+from tests.harness.plugin import COMMAND, cli
+from tests.harness.processes import run, tool, wait_until
 from tests.harness.providers import AESCBC, document, kms
 from tests.integration.rollout.conftest import FILE, OLD_KEY, old_file
 
@@ -61,6 +64,43 @@ def assert_next_start_is_judged(node):
     node.run("enable", "--encryption-config", other, code=2)
 
 
+def snapshot_of(node):
+    run(tool("etcdctl"), "snapshot", "save", path := node.folder / "backup.db", env=node.etcdctl_env)
+    return path
+
+
+def test_the_readmes_commands_leave_no_plaintext_and_one_file_opens_the_newest_backup(cluster, folder):
+    node = cluster.add(key=None)
+    secrets = [
+        {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": f"s{n}"}, "stringData": {"value": "the-content"}}
+        for n in range(40)
+    ]
+    (folder / "secrets.json").write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": secrets}))
+    node.kubectl("create", "-f", folder / "secrets.json")
+    recovery_key = Path(node.run("key", "init").stderr.split()[-1])
+    # With no systemd here, `enable` cannot start the daemon.
+    node.plugin.start(command=(*node.inside, COMMAND))
+    assert "New etcd snapshots hold none" in node.run("enable").stdout
+    assert b"the-content" not in snapshot_of(node).read_bytes()
+    assert json.loads(node.run("snapshot", "verify", snapshot_of(node), "--json").stdout)["plaintext"] == []
+
+    timer = ("rotate-keys", "--all", "--if-older-than", "1s")
+    assert "still on this node" in node.run(*timer, code=1).stderr
+    warning = node.run("check").stdout
+    saved = shutil.copy(recovery_key, folder)
+    node.follow(warning, "shred")
+    node.run(*timer)
+    backup = shutil.copy(snapshot_of(node), folder)
+
+    node.kill()
+    shutil.rmtree(node.folder)
+    node.plugin.process = None
+    verified = json.loads(cli("snapshot", "verify", backup, "--recovery-key", saved, "--json").stdout)
+    assert verified["encrypted"] >= 40 and all(each.startswith("local:v2:") for each in verified["key_ids"])
+    assert "dGhlLWNvbnRlbnQ=" in cli("snapshot", "get", backup, "secret", "s7", "--recovery-key", saved).stdout
+
+
+@pytest.mark.rollout
 def test_a_lone_node_goes_from_plaintext_to_proven_though_the_command_is_killed(cluster):
     node = cluster.add()
     node.kubectl("create", "secret", "generic", "one", "--from-literal=value=the-content")
@@ -73,7 +113,15 @@ def test_a_lone_node_goes_from_plaintext_to_proven_though_the_command_is_killed(
     assert "kmsplugin" not in node.kubectl("get", "lease", "-n", "kube-system")
 
     kill_once(node.spawn("enable"), "Changed flags and mounts")
-    done = node.run("enable")
+    done = node.run("enable", "--no-scrub")
+    assert "still hold the old plaintext" in done.stdout.splitlines()[-1] and "defragmenting" not in done.stderr
+    assert b"the-content" in snapshot_of(node).read_bytes()
+
+    # A member that cannot be defragmented keeps the command from being done.
+    etcdctl = functools.partial(run, tool("etcdctl"), env=node.etcdctl_env)
+    learner = etcdctl("member", "add", "new", "--learner", "--peer-urls=http://127.0.0.1:1").split()[1]
+    assert "is a learner" in needs(node, "enable")[1]
+    etcdctl("member", "remove", learner)
     assert "Stage 3: rewriting secrets" in done.stderr and "Stage 4" in done.stderr and "Done" in done.stdout
     assert cluster.stored().startswith(OURS) and node.restarts == 1
     assert "write-ahead log holds old values" in node.follow(done.stderr, "kmsplugin scrub", code=3)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.tool.actions.providers import files, steps
+from kmsplugin.tool.actions.providers.defragment import can_defragment, defragment_every_etcd, what_backups_hold
 from kmsplugin.tool.actions.providers.situation import Look, Request, kept_file
 from kmsplugin.tool.actions.providers.steps import AwaitFile, ReplaceFile, Restart, RewriteObjects, StageFile
 from kmsplugin.tool.actions.rollout import (
@@ -19,6 +20,7 @@ from kmsplugin.tool.actions.rollout import (
     resources_of,
     rewriting,
 )
+from kmsplugin.tool.actions.scrub.members import DEFRAGMENTING
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.node_setup import NodeSetup
 from kmsplugin.tool.checks.rules import objects, visibility
@@ -53,7 +55,7 @@ class ProviderChange:
     def __init__(self, request: Request, survey: Survey, key_source: KeySource, wait: float | None) -> None:
         self._request, self._survey, self._key_source = request, survey, key_source
         self._timeout = _TIMEOUT if wait is None else wait
-        self.stage = UNTOUCHED
+        self.stage, self.defragmented = UNTOUCHED, False
         if survey.node:
             survey.open_etcds()
 
@@ -71,6 +73,8 @@ class ProviderChange:
         shown = list(filter(None, files.differences(look, node.settings if node else None, choice)))
         if isinstance(choice, RewriteObjects):
             shown.insert(0, f"Would rewrite {resources_of(choice.groups)}.")
+        if self._must_defragment():
+            shown.append("Would end by compacting etcd and defragmenting its members, one at a time.")
         return findings, shown
 
     def next_step(self) -> Step | None:
@@ -103,9 +107,11 @@ class ProviderChange:
             elif leftover := look.leftover_flags():
                 tell(f"You may now {instructions_for(self._settings, leftover, self._request.daemon)}.")
             return None
+        if self._must_defragment():
+            return Step(DEFRAGMENTING, self._defragment)
         tell(
-            "What was stored before is still in etcd's files and in old backups. "
-            "Run `kmsplugin scrub` to remove it from etcd."
+            "What was stored before is still in old backups, and in etcd's write-ahead log. "
+            "`kmsplugin scrub` says when it has left the log."
         )
         if (kept := kept_file(look.file)).exists():
             tell(
@@ -118,6 +124,13 @@ class ProviderChange:
                 "each new machine starts with an earlier one."
             )
         return None
+
+    def _must_defragment(self) -> bool:
+        return self._request.scrub and not self.defragmented and can_defragment(self._survey)
+
+    def _defragment(self) -> None:
+        defragment_every_etcd(self._survey)
+        self.defragmented = True
 
     def _replace_file(self, look: Look, file: StageFile) -> None:
         self._write(look, file)
@@ -298,4 +311,7 @@ def change_providers(
         served = served_resources(survey.kube)
         request = replace(request, resources=[full_name(name, served) for name in request.resources])
     change = ProviderChange(request, survey, key_source, wait)
-    return Rollout(change, survey, wait).run(change.folder, dry_run=dry_run)
+    outcome = Rollout(change, survey, wait).run(change.folder, dry_run=dry_run)
+    if request.enabling and outcome.ok and not dry_run:
+        return replace(outcome, note=what_backups_hold(survey, defragmented=change.defragmented))
+    return outcome

@@ -33,6 +33,7 @@ class Request:
     resources: Sequence[Resource] = ()
     back_to: Path | None = None
     plaintext: bool = False
+    scrub: bool = False  # Whether to end by compacting and defragmenting etcd.
 
 
 def kept_file(file: Path) -> Path:
