@@ -47,7 +47,7 @@ class ClusterBench:
 
     def _rotate(self) -> None:
         """Makes every Secret stale, and waits until the apiserver knows it, so that neither side pays for that."""
-        self._api.wait_for_key(self._node.json("key", "rotate")["key"]["id"])
+        self._api.wait_for_key(self._node.json("key", "rotate", "--force")["key"]["id"])
 
     def _peak(self) -> float:
         self._rotate()

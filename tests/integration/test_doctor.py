@@ -20,7 +20,7 @@ def test_a_sound_node_has_no_findings_and_is_left_as_it_was(daemon):
 
 def test_warnings_exit_0_and_failures_exit_1(plugin):
     assert "No such file" in findings(plugin, "failure", code=1) and not plugin.keyring.exists()
-    plugin.run("key", "init")
+    plugin.run("key", "init", "--no-recovery-key")
     plugin.run("key", "rotate", "--stage")
     keyring = json.loads(plugin.keyring.read_text())
     keyring["keys"][0]["created"] = "2020-01-01T00:00:00Z"

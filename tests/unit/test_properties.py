@@ -80,7 +80,7 @@ def test_a_damaged_keyring_is_refused_without_showing_a_key_and_never_gives_a_wr
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("keyring-v1", "keyring-v2", "newer kmsplugin"),
+        ("keyring-v1", "keyring-v3", "newer kmsplugin"),
         ('"active": 2', '"active": 7', "active version, 7"),
         ('"active": 2', '"active": 2, "keys": []', "given twice"),
         ('"active": 2', '"active": 2, "spare": []', "unknown field"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -108,12 +109,13 @@ def test_every_client_derives_one_secret_for_each_version(connect):
 @pytest.mark.parametrize("configured", DERIVING, indirect=True)
 def test_data_opens_whichever_way_the_hierarchy_is_set_later(configured):
     configured.run("key", "init")
+    (configured.folder / "keyring.recovery.pem").unlink(missing_ok=True)
     plugin = configured.configure(cache={"size": 0}).start()
     deks = [b"x", DEK, bytes(512)]
     direct = [plugin.encrypt(dek) for dek in deks]
     plugin.reload(key_hierarchy=True)
     sealed = [plugin.encrypt(dek) for dek in deks]
-    assert sealed[0].key_id == direct[0].key_id + "+h" == plugin.status().key_id
+    assert sealed[0].key_id == re.sub(r"(\+r\w+)?$", r"+h\1", direct[0].key_id, count=1) == plugin.status().key_id
     plugin.run("key", "rotate")
     for hierarchy in (True, False):
         plugin.configure(key_hierarchy=hierarchy).restart()

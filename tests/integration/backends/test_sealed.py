@@ -180,7 +180,7 @@ def test_the_daemon_asks_the_tpm_only_when_the_file_changes_and_names_one_that_h
     assert node.decrypt(wrapped) == DEK and len(node.chip.bus()) == traffic
     node.chip.process.signal(signal.SIGSTOP)
     node.keyring.write_text(node.keyring.read_text() + "\n")
-    assert f"the TPM at {node.chip.tcti} gave no answer" in node.wait_for_state("degraded")["message"]
+    assert f"the TPM at {node.chip.tcti} gave no answer" in node.wait_for_state("failed")["message"]
     node.chip.cut_power()
     node.wait_for_state("ok")
     assert node.decrypt(wrapped) == DEK
@@ -210,7 +210,7 @@ def test_a_proof_waits_for_a_slow_tpm_and_a_refresh_for_one_that_hangs(node, etc
     node.chip.process.signal(signal.SIGSTOP)
     node.keyring.write_text(node.keyring.read_text() + "\n")
     (backend,) = DaemonClient(SocketAddress.parse(str(node.socket), node.folder)).refresh().backends
-    assert backend.state == "degraded" and "gave no answer" in backend.cause
+    assert backend.only_in_memory and "gave no answer" in backend.cause
 
 
 def test_each_fault_of_a_tpm_has_its_cause_and_cure(node):

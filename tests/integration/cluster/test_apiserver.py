@@ -19,7 +19,7 @@ def test_secrets_and_custom_resources_survive_a_hot_rotation_and_a_kill(daemon, 
     api.add_secret("before")
     api.add_token("before")
     pids, old = (daemon.process.pid, api.process.pid), daemon.status().key_id
-    new = daemon.json("key", "rotate")["key"]["id"]
+    new = daemon.json("key", "rotate", *api.kubeconfig())["key"]["id"]
     api.wait_for_key(new)
     api.add_secret("after")
     api.add_token("after")
@@ -54,7 +54,7 @@ def test_a_live_cluster_moves_from_local_to_vault_to_an_hsm(daemon, transit, sof
             backends.insert(0, backend)
             daemon.reload(*backends)
         write_and_read()
-        daemon.run("key", "rotate", *rights)
+        daemon.run("key", "rotate", *rights, *api.kubeconfig())
         write_and_read()
     assert api.process.pid == pid
     values = etcd.values("/registry/secrets/default/").values()

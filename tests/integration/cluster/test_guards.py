@@ -28,7 +28,7 @@ def test_a_key_does_not_retire_while_another_apiserver_may_write_under_it(new_cl
     etcd.store("/registry/example.com/unserved/one", one.plugin.encrypt())
     # The kubeconfig reaches one apiserver, so the rewrite cannot wait for the other.
     assert "apiserver cp-2" in one.plugin.run("reencrypt", *one.api.kubeconfig(), *etcd.flags).stderr
-    retire = ("key", "retire", "1", *transit.operator(), "--wait", "2s")
+    retire = ("key", "retire", "1", *transit.operator(), "--wait", "2s", "--force")
 
     for reach in (one.api.kubeconfig(), etcd.flags):
         unseen = one.plugin.run(*retire, *reach, code=1).stderr
@@ -59,7 +59,7 @@ def test_a_key_retires_only_on_the_word_of_every_etcd_of_this_cluster(new_cluste
     )
     node.api.add_secret("one")
     node.api.add_configmap("elsewhere")
-    node.plugin.run("key", "rotate")
+    node.run("key", "rotate")
     node.run("reencrypt")
     stranger.put("/registry/namespaces/default", b"{}")
     etcd.ctl("snapshot", "save", folder / "snapshot.db")
@@ -238,7 +238,7 @@ def test_a_staged_key_that_one_node_lacks_shows_before_and_after_it_writes(new_c
     refusal = two.plugin.run("key", "activate", code=1)
     assert "nothing is staged" in refusal.stderr and "kmsplugin key import" in refusal.stderr and not refusal.stdout
 
-    one.plugin.run("key", "activate")
+    one.plugin.run("key", "activate", "--force")
     one.wait_for_key()
     one.api.add_secret("new")
     assert not two.reads("new")
@@ -332,7 +332,7 @@ def test_a_file_that_the_apiserver_has_not_loaded_proves_nothing(new_cluster, ol
 def test_with_no_kubeconfig_a_key_retires_after_five_minutes_and_the_apiserver_is_named(new_cluster, etcd):
     (node,) = new_cluster(1, lambda plugin: config_for(plugin, "--resource", "*.*"))
     node.run("rotate-keys", "--all")
-    done = node.plugin.run("key", "retire", "1")
+    done = node.plugin.run("key", "retire", "1", "--force")
     assert node.plugin.json("status")["key_active_seconds"] > 300 and "apiserver cp-1 was not seen" in done.stderr
 
 

@@ -105,7 +105,7 @@ def test_with_a_metric_turned_off_no_key_in_use_retires_and_no_check_passes(new_
     flags = f"--etcd-servers-overrides=/secrets#{second.url}", f"--disabled-metrics={off}"
     (node,) = new_cluster(1, lambda plugin: config_for(plugin, *BOTH), *flags)
     node.api.add_secret("one")
-    node.plugin.run("key", "rotate")
+    node.run("key", "rotate")
     retire = ("key", "retire", "1", "--wait", "0s", *etcd.flags)
     node.run(*retire, code=1)
     # An apiserver counts its objects as it starts, and writes under the new key from then on.
@@ -121,7 +121,7 @@ def test_one_clusters_key_does_not_retire_on_the_word_of_another(new_cluster, ne
     (staging,) = new_cluster(1, config_for)
     staging.api.add_secret("one")
     production = new_plugin().start("--init")
-    production.run("key", "rotate")
+    production.run("key", "rotate", "--force")
     shell = etcd.env | {"KUBECONFIG": str(staging.reach[1])}
     # The second is on one of staging's own nodes, where the usual socket is that of staging's daemon.
     for flags, off_node in (((), True), (("--socket", staging.plugin.socket), False)):
@@ -130,16 +130,18 @@ def test_one_clusters_key_does_not_retire_on_the_word_of_another(new_cluster, ne
     assert len(production.json("key", "list")["backends"][0]["keys"]) == 2
 
 
-def test_a_rotation_names_what_it_left_and_a_restored_node_is_not_told_to_go_back(new_cluster):
-    (node,) = new_cluster(1, lambda plugin: config_for(plugin, *BOTH))
+def test_a_rotation_names_what_it_left_and_a_restored_node_is_not_told_to_go_back(new_cluster, plugin):
+    plugin.run("key", "init")
+    (plugin.folder / "keyring.recovery.pem").unlink()
+    (node,) = new_cluster(1, lambda plugin: config_for(plugin, *BOTH), backend=plugin.local)
     node.api.add_secret("one")
     done = node.run("rotate-keys").stdout
     assert "possibly still under an old key: configmaps." in done
     node.follow(done, "reencrypt --all")
     node.check()
 
-    keyring = json.loads(node.plugin.keyring.read_text())
-    node.plugin.keyring.write_text(json.dumps(keyring | {"active": 1}))
+    keyring = json.loads(plugin.keyring.read_text())
+    plugin.keyring.write_text(json.dumps(keyring | {"active": 1}))
     found = node.check(code=1)
     assert "an old key" not in found and "reencrypt" not in found
     assert "key activate 2" in node.run("rotate-keys", "--all", "--if-older-than", "90d", code=1).stderr

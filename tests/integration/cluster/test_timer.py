@@ -97,7 +97,7 @@ def test_a_run_that_is_not_due_proves_that_it_could_rotate(plugin, new_cluster, 
     vault.write(f"{transit.path}/config", auto_rotate_period="720h")
     node.run(*timer)
 
-    node.plugin.configure(node.plugin.local).run("key", "init")
+    node.plugin.configure(node.plugin.local).run("key", "init", "--no-recovery-key")
     node.plugin.reload(node.plugin.local, transit.backend())
     node.run(*dry_run)
     folder = node.plugin.folder
@@ -126,7 +126,7 @@ def test_check_leaves_its_verdict_for_node_exporter_even_when_it_cannot_run(new_
         found["timestamp_seconds"] - time.time()
     ) < 60
     etcd.plant_secrets(["plain"])
-    node.plugin.run("key", "rotate")
+    node.run("key", "rotate")
     etcd.store("/registry/secrets/default/lost", node.plugin.encrypt(), key_id="local:v9:0000000000000000")
     found = written(1)
     assert [found[name] for name in ("ok", "plaintext", "old", "unopenable")] == [0, 1, 2, 1]

@@ -62,7 +62,10 @@ def test_a_cluster_moves_from_aescbc_and_plaintext_to_us_and_off_again(daemon, e
     assert without_versions(api) == before
 
     api.start(config_for(daemon, *existing, "--off"))
-    daemon.run("reencrypt", *api.kubeconfig(), *BOTH)
+    assert "would decrypt" in daemon.run("reencrypt", *api.kubeconfig(), *BOTH, code=1).stderr
+    # As docs/by-hand.md has it.
+    for resource in ("secrets", "tokens.example.com"):
+        api.kubectl("replace", "-f", "-", input=api.kubectl("get", resource, "-A", "-o", "json"))
     plain = counts(daemon.json("verify", *etcd.flags, *BOTH, code=1))
     assert plain == {"secrets": (0, 0, 0, 3), "tokens.example.com": (0, 0, 0, 1)}
 

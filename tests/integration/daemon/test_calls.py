@@ -101,5 +101,5 @@ def test_grpcurl_needs_no_proto_file(plugin):
     assert json.loads(grpcurl("grpc.health.v1.Health/Check")) == {"status": "SERVING"}
     assert json.loads(grpcurl("v2.KeyManagementService/Status"))["key_id"] == plugin.status().key_id
     assert json.loads(grpcurl("kmsplugin.admin.v1.Admin/GetReport"))["state"] == "ok"
-    plugin.keyring.write_text("{")
+    plugin.keyring.write_text(json.dumps(json.loads(plugin.keyring.read_text()) | {"active": None}))
     wait_until(lambda: "NOT_SERVING" in grpcurl("grpc.health.v1.Health/Check"))

@@ -103,7 +103,8 @@ def test_the_last_copy_of_a_keyring_serves_past_any_grace_and_passes_no_proof(pl
 
 
 def test_a_reload_that_lacks_the_key_in_use_is_refused_until_that_key_has_failed(daemon, transit):
-    wrapped = daemon.reload(transit.backend(), daemon.local, cache={"size": 0}).encrypt()
+    daemon.reload(transit.backend(), daemon.local, cache={"size": 0})
+    wrapped = daemon.encrypt()
     assert "`kmsplugin migrate --to FILE`" in daemon.reload(daemon.local, event="reload_problem")["message"]
     assert daemon.decrypt(wrapped) == DEK and daemon.status().key_id == wrapped.key_id
     transit.delete()

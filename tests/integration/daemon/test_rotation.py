@@ -44,18 +44,16 @@ def test_a_keyring_that_is_copied_in_is_taken_up(daemon, new_plugin):
     assert daemon.wait_for(lambda status: status.key_id == new["key"]["id"]).healthz == "ok"
 
 
-def test_a_damaged_or_missing_keyring_is_an_outage_and_not_a_lost_key(daemon):
+def test_a_damaged_or_missing_keyring_is_a_failure_and_not_a_lost_key(daemon):
     wrapped, whole = daemon.encrypt(), daemon.keyring.read_bytes()
     for damage, cause in (
         (lambda: daemon.keyring.write_bytes(whole[:90]), "damaged"),
         (daemon.keyring.unlink, "No such"),
     ):
         damage()
-        wait_until(lambda cause=cause: cause in daemon.wait_for_state("degraded")["cause"])
+        wait_until(lambda cause=cause: cause in daemon.wait_for_state("failed")["cause"])
         assert (daemon.status().healthz, daemon.status().key_id) == ("ok", wrapped.key_id)
-        assert daemon.decrypt(wrapped) == DEK
-        code, text = refusal(daemon.encrypt)
-        assert code == "UNAVAILABLE" and str(daemon.keyring) in text
+        assert daemon.decrypt(wrapped) == daemon.decrypt(daemon.encrypt()) == DEK
         daemon.keyring.write_bytes(whole)
         daemon.wait_for_state("ok")
     assert not daemon.logs("keys_lost")
@@ -70,7 +68,7 @@ def test_an_older_keyring_is_followed_and_the_lost_ids_are_named(daemon):
     (line,) = daemon.logs("keys_lost")
     assert line["level"] == "error" and line["key_ids"] == [wrapped.key_id]
     assert "`kmsplugin reencrypt` before any apiserver restarts" in line["message"]
-    assert refusal(daemon.decrypt, wrapped)[0] == "NOT_FOUND"
+    assert daemon.decrypt(wrapped) == DEK
     assert wrapped.key_id in daemon.json("status")["warnings"][0]
     daemon.keyring.write_bytes(newest)
     wait_until(lambda: not daemon.json("status")["warnings"])
@@ -108,6 +106,7 @@ def test_a_reload_waits_for_a_new_writer_that_does_not_work_yet(daemon, transit,
 
 def test_a_backend_that_is_taken_out_takes_its_deks_along(daemon, transit):
     wrapped = daemon.encrypt()
+    daemon.reload(transit.backend(), daemon.local)
     daemon.reload(transit.backend())
     assert daemon.logs("keys_dropped")[0]["key_ids"] == [wrapped.key_id]
     assert refusal(daemon.decrypt, wrapped)[0] == "NOT_FOUND"

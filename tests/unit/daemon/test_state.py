@@ -115,7 +115,18 @@ def test_any_sequence_of_events_leads_to_the_documented_answers():
             assert bool(state.cause) == (health != "ok")
             inside = situation.startswith(("The backend", "It fails", "Its key's"))
             assert (world.known is not None and world.known.id in state.served) == inside, seed
-    assert met.keys() >= rows.keys() - {"A backend that only reads fails"} and min(met.values()) > 100
+    elsewhere = {"A backend that only reads fails", "Its keyring is gone or unreadable"}
+    assert met.keys() >= rows.keys() - elsewhere and min(met.values()) > 100
+
+
+def test_a_keyring_that_is_gone_has_no_grace_to_run_out():
+    state = BackendState(writes=True, grace=60, revocable=False)
+    for event in (Listed(listing(0, 0)), Worked(KEKS[0]), Failed("no such file")):
+        state = step(state, event, 0)
+    state = step(state, TimePassed(), 10**9)
+    documented = documented_rows()["Its keyring is gone or unreadable"]
+    assert (state.health, state.serves, "last known", state.write_refusal) == documented
+    assert state.served == {KEKS[0].id}
 
 
 def working(last, **options):
