@@ -82,7 +82,7 @@ def test_a_member_that_was_restored_into_a_subfolder_is_never_taken_for_a_stray(
     restored = Etcd(old.folder / "data/restored", folder / "snapshot.db")
     try:
         said = scrub(daemon, restored, "--dry-run", folder=old.folder / "data").stdout
-        assert "belongs to no running member" in said and "is running" in said
+        assert "belongs to no running member" in said and f"etcd's database, {restored.folder}/data" in said
         assert (
             "shred --remove " + str(restored.folder / "data") not in said
             and f"mv --backup=numbered {restored.folder}/data" not in said

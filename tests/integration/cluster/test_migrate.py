@@ -25,7 +25,7 @@ def goal(node, *backends, **settings):
 
 def new_keyring(node):
     node.plugin.run("key", "init", "--keyring", keyring := node.plugin.folder / "new.json")
-    (node.plugin.folder / "new.recovery.pem").unlink()
+    (node.plugin.folder / "new.recovery.pem").unlink(missing_ok=True)
     return {"type": "local", "keyring": keyring}
 
 
