@@ -3,6 +3,7 @@
 import os
 import ssl
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
 from kmsplugin.daemon.errors import KmsError
@@ -28,6 +29,21 @@ class Pem:
 def system_authorities() -> Pem | None:
     bundle = next(filter(os.path.isfile, (os.environ.get("SSL_CERT_FILE", ""), *_SYSTEM_BUNDLES)), None)
     return Pem.read(Path(bundle), "the system's CA file", KmsError) if bundle else None
+
+
+def out_of_date(pem: Pem) -> str:
+    """Says so if the certificate has expired, or is not valid yet. Ask only once a server has refused it."""
+    from cryptography import x509  # It is slow to import, and a daemon that works never needs it.
+
+    try:
+        certificate = x509.load_pem_x509_certificate(pem.data)
+    except ValueError:
+        return ""
+    start, end, now = certificate.not_valid_before_utc, certificate.not_valid_after_utc, datetime.now(UTC)
+    if start <= now <= end:
+        return ""
+    when = f"has expired, at {end:%Y-%m-%d %H:%M}Z" if now > end else f"is not valid until {start:%Y-%m-%d %H:%M}Z"
+    return f"the client certificate in {pem.name} {when}"
 
 
 def client_context(ca: Pem | None, pair: tuple[Pem, Pem] | None, error: type[KmsError]) -> ssl.SSLContext:

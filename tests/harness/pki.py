@@ -20,16 +20,16 @@ class Authority:
             name, self._key, [(x509.BasicConstraints(True, None), True), (usage, True)]
         )
 
-    def issue(self, name, host=None):
+    def issue(self, name, host=None, expired=False):
         """The paths of a certificate and its key, for a client, or for a server on loopback or named `host`."""
         hosts = [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
         hosts = [x509.DNSName(host)] if host else hosts
         uses = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
         issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
         extensions = [(x509.SubjectAlternativeName(hosts), False), (uses, False), (issuer, False)]
-        return self._write(name, ec.generate_private_key(ec.SECP256R1()), extensions)
+        return self._write(name, ec.generate_private_key(ec.SECP256R1()), extensions, expired)
 
-    def _write(self, name, key, extensions):
+    def _write(self, name, key, extensions, expired=False):
         now = datetime.now(UTC)
         builder = x509.CertificateBuilder(
             self._name,
@@ -37,7 +37,7 @@ class Authority:
             key.public_key(),
             x509.random_serial_number(),
             now - timedelta(hours=1),
-            now + timedelta(days=1),
+            now - timedelta(minutes=1) if expired else now + timedelta(days=1),
         ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
         for extension, critical in extensions:
             builder = builder.add_extension(extension, critical)

@@ -9,7 +9,7 @@ from typing import TypeVar
 import grpc
 
 from kmsplugin.daemon.errors import KmsError
-from kmsplugin.tool.etcd.dialer import Dialer, EtcdLogin
+from kmsplugin.tool.etcd.dialer import Diagnosis, Dialer, EtcdLogin
 from kmsplugin.tool.rpc import etcd_pb2, etcd_pb2_grpc
 
 Q = TypeVar("Q")
@@ -27,10 +27,14 @@ _DEFAULT_QUOTA = 2 << 30
 _METRICS_PORT = 2381  # Where kubeadm, k3s and RKE2 have etcd serve its metrics.
 _PAGE_TIMEOUT, _SHORT_TIMEOUT, _MAINTENANCE_TIMEOUT = 60.0, 10.0, 1800.0
 _REFUSALS = {
-    "user name is empty": "it wants a login; give --etcd-user and --etcd-password-file, or set ETCDCTL_USER",
-    "authentication failed": "it rejects the user name or the password",
-    "not supported for learner": "it is a learner, which answers no reads; name a voting member with --etcd",
-    "permission denied": "this user may not read all of the apiserver's keys; log in as one who may",
+    "user name is empty": Diagnosis(
+        "it wants a login", "give --etcd-user and --etcd-password-file, or set ETCDCTL_USER"
+    ),
+    "authentication failed": Diagnosis("it rejects the user name or the password", "correct them"),
+    "not supported for learner": Diagnosis(
+        "it is a learner, which answers no reads", "name a voting member with --etcd"
+    ),
+    "permission denied": Diagnosis("this user may not read all of the apiserver's keys", "log in as one who may"),
 }
 
 
@@ -213,11 +217,11 @@ class Etcd:
 
     def _failure(self, error: grpc.RpcError) -> EtcdUnreachable:
         said = error.details() or error.code().name
-        cause = next((words for text, words in _REFUSALS.items() if text in said), None)
-        if cause is None and error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-            cause = self._dialer.diagnose()
-        cause = cause or f"{said.rpartition('last error: ')[2]}; check --etcd, --cacert, --cert and --key"
-        return EtcdUnreachable(f"cannot read etcd at {self.endpoint}: {cause}")
+        found = next((words for text, words in _REFUSALS.items() if text in said), None)
+        if found is None and error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+            found = self._dialer.diagnose()
+        found = found or Diagnosis(f"{said.rpartition('last error: ')[2]}; check --etcd, --cacert, --cert and --key")
+        return EtcdUnreachable(f"cannot read etcd at {self.endpoint}: {found.cause}", found.fix)
 
 
 def _nearer_ends(first: bytes, last: bytes, end: bytes) -> list[bytes]:

@@ -7,6 +7,7 @@ import socket
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 import grpc
@@ -31,6 +32,11 @@ class EtcdLogin:
     key: Path | None = None
     user: str = ""
     password: str = field(default="", repr=False)
+
+
+class Diagnosis(NamedTuple):
+    cause: str
+    fix: str = ""  # Empty if etcd does not answer at all.
 
 
 class Dialer:
@@ -105,13 +111,13 @@ class Dialer:
             return True
         return False
 
-    def diagnose(self) -> str | None:
+    def diagnose(self) -> Diagnosis | None:
         """gRPC hides the cause behind codes such as TSI_DATA_CORRUPTED, so this connects once more to hear it."""
         try:
             with contextlib.closing(self._connect()) as raw:
                 return self._handshake(raw) if self._secure else self._wants_tls(raw)
         except (OSError, UnicodeError) as error:
-            return str(getattr(error, "strerror", None) or "no answer")
+            return Diagnosis(str(getattr(error, "strerror", None) or "no answer"))
 
     def _connect(self) -> socket.socket:
         if isinstance(self._address, tuple):
@@ -125,7 +131,7 @@ class Dialer:
             raise
         return raw
 
-    def _handshake(self, raw: socket.socket) -> str | None:
+    def _handshake(self, raw: socket.socket) -> Diagnosis | None:
         self._context.set_alpn_protocols(["h2"])
         try:
             with (
@@ -135,21 +141,28 @@ class Dialer:
                 secure.recv(1)  # With TLS 1.3, the verdict on our certificate comes after the handshake.
         except ssl.SSLCertVerificationError as error:
             if "mismatch" in error.verify_message:
-                return f"its certificate does not name {self._name}; use an address that it names"
-            return f"its certificate is not trusted ({error.verify_message}); --cacert must be etcd's own CA"
+                return Diagnosis(f"its certificate does not name {self._name}", "use an address that it names")
+            if "expired" in error.verify_message:
+                fix = "renew it, as with `kubeadm certs renew etcd-server`, and restart that member"
+                return Diagnosis("its own certificate or its CA's has expired", fix)
+            return Diagnosis(
+                f"its certificate is not trusted ({error.verify_message})", "--cacert must be etcd's own CA"
+            )
         except (ssl.SSLError, ConnectionError) as error:
             if "ALERT" not in (getattr(error, "reason", None) or ""):
-                return "it does not speak TLS; use http://"
+                return Diagnosis("it does not speak TLS", "use http://")
             if self._pair is None:
-                return "it asks for a client certificate; give --cert and --key"
-            return f"it rejects the certificate in {self._pair[0].name}, which must be in date and from etcd's CA"
+                return Diagnosis("it asks for a client certificate", "give --cert and --key")
+            if problem := tls.out_of_date(self._pair[0]):
+                return Diagnosis(problem, "renew it, as with `kubeadm certs renew apiserver-etcd-client`")
+            return Diagnosis(f"it rejects the certificate in {self._pair[0].name}", "give one from etcd's CA")
         return None
 
-    def _wants_tls(self, raw: socket.socket) -> str | None:
+    def _wants_tls(self, raw: socket.socket) -> Diagnosis | None:
         try:
             tls.client_context(None, None, ConfigError).wrap_socket(raw, server_hostname="etcd").close()
         except ssl.SSLCertVerificationError:
-            return "it speaks TLS; use https:// with --cacert, --cert and --key"
+            return Diagnosis("it speaks TLS", "use https:// with --cacert, --cert and --key")
         except OSError:
             pass
         return None

@@ -36,6 +36,10 @@ class Untrusted(Unreachable):
     """An apiserver's certificate does not match the kubeconfig's CA, or the name that we asked for."""
 
 
+class Unauthorized(KmsError):
+    """An apiserver does not accept the kubeconfig's user. More rights would not help."""
+
+
 class ApiError(KmsError):
     def __init__(self, response: urllib3.BaseHTTPResponse) -> None:
         try:
@@ -156,10 +160,18 @@ class Kube:
                 time.sleep(pause)
             elif response.status == 401:
                 if renewed or not self._credentials.renew(credential):
-                    raise KmsError(f"{self.server} rejects the kubeconfig's user; have its credentials expired?")
+                    raise self._unauthorized(credential)
                 renewed = True
             else:
                 raise ApiError(response)
+
+    def _unauthorized(self, credential: Credential) -> Unauthorized:
+        refusal = f"{self.server} rejects the kubeconfig's user"
+        if problem := credential.pair and tls.out_of_date(credential.pair[0]):
+            fix = "renew it, as with `kubeadm certs renew admin.conf`, or give another --kubeconfig"
+            return Unauthorized(f"{refusal}: {problem}", fix)
+        fix = "get new credentials, or give another --kubeconfig"
+        return Unauthorized(f"{refusal}, whose credentials have expired or are another cluster's", fix)
 
     def _headers(self, credential: Credential, given: dict[str, str]) -> Any:
         headers = urllib3.HTTPHeaderDict({"User-Agent": f"kmsplugin/{__version__}", **given})
