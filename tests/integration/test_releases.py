@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.harness.plugin import COMMAND, DEK, cli
+from tests.harness.plugin import COMMAND, DEK, cli, save_secret
 from tests.harness.processes import ROOT, run
 from tests.integration.cluster.test_apiserver import config_for
 
@@ -26,7 +26,7 @@ def command_of(shared_folder):
     return install
 
 
-@pytest.mark.parametrize("commit", ["40803c6", "8733a28"])
+@pytest.mark.parametrize("commit", ["40803c6", "8733a28", "83d3624"])
 @pytest.mark.parametrize("kind", ["local", "vault", "pkcs11"])
 def test_each_opens_the_others_ciphertexts_under_the_same_key_ids(
     new_plugin, command_of, transit, softhsm, folder, commit, kind
@@ -42,6 +42,22 @@ def test_each_opens_the_others_ciphertexts_under_the_same_key_ids(
         assert old.status().key_id == new.status().key_id
         assert old.decrypt(new.encrypt()) == new.decrypt(old.encrypt()) == DEK
         new.run("key", "rotate", *(transit.operator() if kind == "vault" else ()))
+
+
+def test_the_last_release_reads_a_v1_keyring_after_every_command_and_its_export(plugin, command_of, etcd, folder):
+    def old(*arguments):
+        return run(command_of("83d3624"), *arguments)
+
+    old("key", "init", "--config", plugin.config)
+    plugin.run("key", "rotate", "--stage")
+    plugin.run("key", "activate")
+    etcd.store("/registry/secrets/default/one", wrapped := plugin.start().encrypt())
+    plugin.run("key", "retire", "1", *etcd.flags, "--force")
+    save_secret(folder / "export.json", plugin.run("key", "export").stdout)
+    old("key", "import", folder / "export.json", "--keyring", folder / "imported.json")
+    for keyring in (plugin.keyring, folder / "imported.json"):
+        plugin.configure({"type": "local", "keyring": keyring}).restart(command=[command_of("83d3624")])
+        assert plugin.status().key_id == wrapped.key_id and plugin.decrypt(wrapped) == DEK
 
 
 def test_todays_commands_understand_the_earlier_daemon(plugin, command_of, etcd):
