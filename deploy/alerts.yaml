@@ -57,6 +57,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The token of {{ $labels.backend }} on {{ $labels.instance }} is running out. Replace it."
+      - alert: KmspluginSecretIdRunningOut
+        expr: kmsplugin_credential_running_out == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} will soon be unable to log in to {{ $labels.backend }}. Give it a new secret id."
       - alert: KmspluginWarns
         expr: kmsplugin_warnings > 0
         for: 15m

@@ -25,7 +25,16 @@ path "sys/capabilities-self" {
   capabilities = ["update"]
 }
 
-# With operator_auth, a command revokes the token that it logged in for. It never revokes one from --token-file.
+path "sys/internal/ui/resultant-acl" {
+  capabilities = ["read"]
+}
+
+# With operator_auth, a command revokes the token that it logged in for, once Vault confirms that it is that one.
+# It never revokes one from --token-file.
+path "auth/token/lookup-self" {
+  capabilities = ["read"]
+}
+
 path "auth/token/revoke-self" {
   capabilities = ["update"]
 }

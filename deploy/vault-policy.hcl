@@ -23,7 +23,7 @@ path "auth/token/renew-self" {
   capabilities = ["update"]
 }
 
-# The daemon and each command revoke a token that they logged in for, once they are done with it.
+# The daemon revokes a token that it logged in for, once it is done with it.
 path "auth/token/revoke-self" {
   capabilities = ["update"]
 }
@@ -31,5 +31,11 @@ path "auth/token/revoke-self" {
 # Shows that the token cannot make a key, which saves each Encrypt a request; and lets `kmsplugin doctor` see
 # whether it may do too much.
 path "sys/capabilities-self" {
+  capabilities = ["update"]
+}
+
+# For an AppRole, here "kmsplugin" in the mount "approle". Lets the daemon prove that it could log in again without
+# spending a use of its secret id, and warn before that expires.
+path "auth/approle/role/kmsplugin/secret-id/lookup" {
   capabilities = ["update"]
 }

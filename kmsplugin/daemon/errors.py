@@ -30,6 +30,10 @@ class LoginRejected(Denied):
     """The backend rejected a login. Trying the same credential again counts towards a lockout."""
 
 
+class Untried(Unavailable):
+    """Only a login would tell, and that would spend one of the credential's uses."""
+
+
 class Busy(Unavailable):
     """The backend asks to be tried again shortly: a quota, an election, or a replica that is behind."""
 

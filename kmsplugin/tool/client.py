@@ -13,10 +13,11 @@ from google.protobuf.message import Message
 
 from kmsplugin import __version__
 from kmsplugin.daemon.address import SocketAddress
-from kmsplugin.daemon.backends import open_backend
+from kmsplugin.daemon.backends import open_backend, settings_digest
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
 from kmsplugin.daemon.config.load import ConfigSource
-from kmsplugin.daemon.core.report import Report, RestartReport
+from kmsplugin.daemon.config.schema import BackendConfig
+from kmsplugin.daemon.core.report import BackendReport, Report, RestartReport
 from kmsplugin.daemon.errors import BadCiphertext, KmsError, Unavailable, UnknownKey, quoted
 from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.formats.recovery import PrivateKey
@@ -128,8 +129,22 @@ class DaemonClient(KmsPlugin):
         request = admin_pb2.ReloadRequest(keyrings=keyrings, recovery_keys=lent, forget=forget)
         return _report(self._ask(lambda: self._admin.Reload(request, timeout=_BACKEND_TIMEOUT)))
 
-    def try_restart(self, *, next_config: bool = False) -> RestartReport:
-        request = admin_pb2.TryRestartRequest(next_config=next_config)
+    def describe(self, settings_digest: str) -> bytes:
+        request = admin_pb2.DescribeRequest(settings_digest=settings_digest)
+        return self._ask(lambda: self._admin.Describe(request, timeout=_BACKEND_TIMEOUT)).json
+
+    def running(self, backend: BackendConfig) -> BackendReport | None:
+        """The daemon's report on a backend that has just these settings. None if it has none, or does not answer."""
+        try:
+            return next(
+                (each for each in self.report().backends if each.settings_digest == settings_digest(backend)), None
+            )
+        except KmsError:
+            return None
+
+    def try_restart(self, *, next_config: bool = False, may_log_in: bool = False) -> RestartReport:
+        """With `may_log_in`, the trial spends a use of a secret id that the daemon may not look up."""
+        request = admin_pb2.TryRestartRequest(next_config=next_config, may_log_in=may_log_in)
         return msgspec.convert(
             _fields(self._ask(lambda: self._admin.TryRestart(request, timeout=_BACKEND_TIMEOUT))),
             RestartReport,

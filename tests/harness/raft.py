@@ -62,7 +62,7 @@ class RaftVault(Vault):
 
 
 @contextlib.contextmanager
-def vault_proxy(folder, vault, approle=None):
+def vault_proxy(folder, vault, approle=None, force=False):
     """Yields the address of a caching Proxy on a unix socket. With `approle`, it logs in by itself."""
     path = folder / "proxy.sock"
     config = f"""
@@ -73,7 +73,7 @@ def vault_proxy(folder, vault, approle=None):
             tls_disable = true
             require_request_header = true
         }}
-        api_proxy {{ use_auto_auth_token = {json.dumps(bool(approle))} }}
+        api_proxy {{ use_auto_auth_token = {json.dumps("force" if force else bool(approle))} }}
     """
     if approle:
         (folder / "role-id").write_text(approle["role_id"])

@@ -79,8 +79,10 @@ class TransitKey:
         self.grant()
         self.token_file = save_secret(vault.folder / f"token-{suffix}", self.token())
 
-    def grant(self, *, deny=(), hierarchy=True):
+    def grant(self, *, deny=(), hierarchy=True, lookup=True):
+        """Without `lookup`, it is the policy of release 0.2.0."""
         text = self._shipped("vault-policy.hcl") + self._shipped("vault-hierarchy-policy.hcl") * hierarchy
+        text = text.replace("auth/approle/role/kmsplugin/", "auth/+/role/node/" if lookup else "nowhere/")
         text += "".join(f'path "{self.mount}/{part}/{self.name}" {{ capabilities = ["deny"] }}\n' for part in deny)
         self.vault.write(f"sys/policies/acl/{self.policy}", policy=text)
 

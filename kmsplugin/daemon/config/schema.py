@@ -49,31 +49,35 @@ class Table(Struct, frozen=True, forbid_unknown_fields=True):
     pass
 
 
-class TokenAuth(Table, frozen=True, tag_field="method", tag="token"):
+class VaultAuth(Table, frozen=True, kw_only=True):
+    namespace: str | None = None  # Where to log in, if that is not where the transit key is.
+
+
+class TokenAuth(VaultAuth, frozen=True, tag_field="method", tag="token"):
     token_file: Path
 
 
-class AppRoleAuth(Table, frozen=True, tag_field="method", tag="approle"):
-    secret_id_file: Path
+class AppRoleAuth(VaultAuth, frozen=True, tag_field="method", tag="approle"):
+    secret_id_file: Path | None = None  # A role with bind_secret_id=false takes none.
     role_id: Name | None = None
     role_id_file: Path | None = None
     mount: Name = "approle"
 
 
-class CertAuth(Table, frozen=True, tag_field="method", tag="cert"):
+class CertAuth(VaultAuth, frozen=True, tag_field="method", tag="cert"):
     cert_file: Path
     key_file: Path
     role: Name | None = None
     mount: Name = "cert"
 
 
-class JwtAuth(Table, frozen=True, tag_field="method", tag="jwt"):
+class JwtAuth(VaultAuth, frozen=True, tag_field="method", tag="jwt"):
     role: Name
     jwt_file: Path
     mount: Name = "jwt"
 
 
-class UserpassAuth(Table, frozen=True, tag_field="method", tag="userpass"):
+class UserpassAuth(VaultAuth, frozen=True, tag_field="method", tag="userpass"):
     username: Name
     password_file: Path
     mount: Name = "userpass"
@@ -83,7 +87,8 @@ class AgentAuth(Table, frozen=True, tag_field="method", tag="agent"):
     """No token is sent: Vault Agent or Proxy adds its own."""
 
 
-Auth = AgentAuth | TokenAuth | AppRoleAuth | CertAuth | JwtAuth | UserpassAuth
+LoginAuth = AppRoleAuth | CertAuth | JwtAuth | UserpassAuth
+Auth = AgentAuth | TokenAuth | LoginAuth
 
 
 class LocalConfig(Table, frozen=True, tag_field="type", tag="local"):
@@ -107,6 +112,15 @@ class VaultConfig(Table, frozen=True, tag_field="type", tag="vault"):
     max_calls: Annotated[int, Meta(ge=1, le=256)] = 32
     read_plain_transit: bool = False
     timeout: Duration = Duration(3)
+
+    @property
+    def client_pair(self) -> dict[str, Path]:
+        """The TLS client certificate and its key, by the names of their settings. Empty if there is none."""
+        if isinstance(self.auth, CertAuth):
+            return {"cert_file": self.auth.cert_file, "key_file": self.auth.key_file}
+        if self.client_cert_file and self.client_key_file:
+            return {"client_cert_file": self.client_cert_file, "client_key_file": self.client_key_file}
+        return {}
 
 
 class Pkcs11Config(Table, frozen=True, tag_field="type", tag="pkcs11"):

@@ -42,6 +42,7 @@ class Listing:
     retired: range = range(0)
     # Keys that it has lost, and can still unwrap with until the daemon restarts.
     remembered: tuple[Kek, ...] = ()
+    credential_warning: str = ""  # Why the next login will soon fail.
 
     @property
     def active(self) -> Kek | None:
@@ -102,6 +103,14 @@ class Unseals(Protocol):
 
     def prove_unsealing(self) -> None:
         """Raises Unavailable if a start would fail now. The backend goes on working."""
+
+
+@runtime_checkable
+class Describes(Protocol):
+    """A backend whose logins are not free, so that commands ask the daemon about it."""
+
+    def describe(self) -> bytes:
+        """Its key's settings and its own rights, as JSON with no secret in it."""
 
 
 @runtime_checkable

@@ -63,7 +63,9 @@ class BackendSet:
         found = []
         for monitor in self.monitors:
             state = monitor.state
-            found += [f"{monitor.name}: {warning}" for warning in state.warnings]
+            found += [
+                f"{monitor.name}: {warning}" for warning in (*state.warnings, state.credential_warning) if warning
+            ]
             found += [lost_keys(monitor.name, sorted(state.lost))] if state.lost else []
             found += map(replaced_key, sorted(state.replaced))
         return found + [conflict for conflict in [self.conflict()] if conflict]

@@ -121,6 +121,7 @@ class Monitor:
             keys,
             self.backend.shared,
             only_in_memory=state.only_in_memory,
+            credential_warning=state.credential_warning,
         )
 
     def _apply(self, event: Event) -> None:

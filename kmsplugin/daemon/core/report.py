@@ -36,6 +36,8 @@ class BackendReport:
     keyring: str = ""  # The file of a local backend.
     only_in_memory: bool = False  # That file is gone or unreadable, and the daemon still serves its keys.
     lent: bool = False  # `kmsplugin migrate` has lent it to the daemon, and a restart would lose it.
+    credential_warning: str = ""  # Why its next login will soon fail.
+    settings_digest: str = ""  # By which a command knows that its own config has the same backend.
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class BackendState:
     lost: frozenset[str] = frozenset()  # Keys that vanished while DEKs may still have been stored under them.
     replaced: frozenset[str] = frozenset()  # Keys that no longer open what they once did.
     credential_expires: datetime | None = None
+    credential_warning: str = ""
     warnings: tuple[str, ...] = ()
 
     @property
@@ -147,7 +148,12 @@ def step(state: BackendState, event: Event, now: float) -> BackendState:
 
 def _listed(state: BackendState, listing: Listing, now: float) -> BackendState:
     keks = {kek.id: kek for kek in listing.keys}
-    state = replace(state, credential_expires=listing.credential_expires, warnings=listing.warnings)
+    state = replace(
+        state,
+        credential_expires=listing.credential_expires,
+        credential_warning=listing.credential_warning,
+        warnings=listing.warnings,
+    )
     if listing.may_lag and _is_earlier(listing, state):
         # A replica that lags looks just like a restore. It is believed only once it has stayed so, and the newest
         # key has not been seen at work meanwhile.

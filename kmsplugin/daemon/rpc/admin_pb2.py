@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kmsplugin/daemon/rpc/admin.proto\x12\x12kmsplugin.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetReportRequest\"\x10\n\x0eRefreshRequest\"\xc0\x01\n\x0cProveRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x12\n\nciphertext\x18\x02 \x01(\x0c\x12\x46\n\x0b\x61nnotations\x18\x03 \x03(\x0b\x32\x31.kmsplugin.admin.v1.ProveRequest.AnnotationsEntry\x12\x10\n\x08proof_id\x18\x04 \x01(\t\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\"\n\rProveResponse\x12\x11\n\tplaintext\x18\x01 \x01(\x0c\"(\n\x11TryRestartRequest\x12\x13\n\x0bnext_config\x18\x01 \x01(\x08\"i\n\rReloadRequest\x12\x10\n\x08keyrings\x18\x01 \x03(\t\x12\x36\n\rrecovery_keys\x18\x02 \x03(\x0b\x32\x1f.kmsplugin.admin.v1.RecoveryKey\x12\x0e\n\x06\x66orget\x18\x03 \x01(\x08\"3\n\x0bRecoveryKey\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\x14\n\x0cpost_quantum\x18\x02 \x01(\x08\"\x9b\x01\n\rRestartReport\x12\x13\n\x0b\x63onfig_file\x18\x01 \x01(\t\x12\x16\n\x0e\x63onfig_problem\x18\x02 \x01(\t\x12\x18\n\x10\x63hanged_settings\x18\x03 \x03(\t\x12\x0e\n\x06key_id\x18\x04 \x01(\t\x12\x33\n\x08\x62\x61\x63kends\x18\x05 \x03(\x0b\x32!.kmsplugin.admin.v1.BackendReport\"\xd2\x03\n\x06Report\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0f\n\x07healthz\x18\x02 \x01(\t\x12\x0e\n\x06key_id\x18\x03 \x01(\t\x12\x15\n\rkey_hierarchy\x18\x04 \x01(\x08\x12\x33\n\x08\x62\x61\x63kends\x18\x05 \x03(\x0b\x32!.kmsplugin.admin.v1.BackendReport\x12.\n\x05\x63\x61\x63he\x18\x06 \x01(\x0b\x32\x1f.kmsplugin.admin.v1.CacheReport\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x1a\n\x12rejected_pin_files\x18\x08 \x03(\t\x12\x0f\n\x07version\x18\t \x01(\t\x12\x16\n\x0ereload_problem\x18\n \x01(\t\x12\x17\n\x0fmissing_key_ids\x18\x0b \x03(\t\x12\x1a\n\x12key_active_seconds\x18\x0c \x01(\x01\x12\x16\n\x0esocket_problem\x18\r \x01(\t\x12\x19\n\x11log_lines_dropped\x18\x0e \x01(\x04\x12\x14\n\x0clost_key_ids\x18\x0f \x03(\t\x12\x17\n\x0frestart_problem\x18\x10 \x01(\t\x12\x11\n\tmigrating\x18\x11 \x01(\x08\x12\x1b\n\x13recovery_public_key\x18\x12 \x01(\t\"\xaf\x02\n\rBackendReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06writes\x18\x02 \x01(\x08\x12\r\n\x05state\x18\x03 \x01(\t\x12\r\n\x05\x63\x61use\x18\x04 \x01(\t\x12\x1f\n\x12grace_left_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x36\n\x12\x63redential_expires\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x04keys\x18\x07 \x03(\x0b\x32\x1d.kmsplugin.admin.v1.KeyReport\x12\x0e\n\x06shared\x18\x08 \x01(\x08\x12\x0f\n\x07keyring\x18\t \x01(\t\x12\x16\n\x0eonly_in_memory\x18\n \x01(\x08\x12\x0c\n\x04lent\x18\x0b \x01(\x08\x42\x15\n\x13_grace_left_seconds\"e\n\tKeyReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12+\n\x07\x63reated\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x61\x63tive\x18\x04 \x01(\x08\"J\n\x0b\x43\x61\x63heReport\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04hits\x18\x03 \x01(\x04\x12\x0e\n\x06misses\x18\x04 \x01(\x04\x32\x90\x03\n\x05\x41\x64min\x12M\n\tGetReport\x12$.kmsplugin.admin.v1.GetReportRequest\x1a\x1a.kmsplugin.admin.v1.Report\x12I\n\x07Refresh\x12\".kmsplugin.admin.v1.RefreshRequest\x1a\x1a.kmsplugin.admin.v1.Report\x12L\n\x05Prove\x12 .kmsplugin.admin.v1.ProveRequest\x1a!.kmsplugin.admin.v1.ProveResponse\x12V\n\nTryRestart\x12%.kmsplugin.admin.v1.TryRestartRequest\x1a!.kmsplugin.admin.v1.RestartReport\x12G\n\x06Reload\x12!.kmsplugin.admin.v1.ReloadRequest\x1a\x1a.kmsplugin.admin.v1.Reportb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n kmsplugin/daemon/rpc/admin.proto\x12\x12kmsplugin.admin.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n\x10GetReportRequest\"\x10\n\x0eRefreshRequest\"\xc0\x01\n\x0cProveRequest\x12\x0e\n\x06key_id\x18\x01 \x01(\t\x12\x12\n\nciphertext\x18\x02 \x01(\x0c\x12\x46\n\x0b\x61nnotations\x18\x03 \x03(\x0b\x32\x31.kmsplugin.admin.v1.ProveRequest.AnnotationsEntry\x12\x10\n\x08proof_id\x18\x04 \x01(\t\x1a\x32\n\x10\x41nnotationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\"\n\rProveResponse\x12\x11\n\tplaintext\x18\x01 \x01(\x0c\"<\n\x11TryRestartRequest\x12\x13\n\x0bnext_config\x18\x01 \x01(\x08\x12\x12\n\nmay_log_in\x18\x02 \x01(\x08\"*\n\x0f\x44\x65scribeRequest\x12\x17\n\x0fsettings_digest\x18\x01 \x01(\t\" \n\x10\x44\x65scribeResponse\x12\x0c\n\x04json\x18\x01 \x01(\x0c\"i\n\rReloadRequest\x12\x10\n\x08keyrings\x18\x01 \x03(\t\x12\x36\n\rrecovery_keys\x18\x02 \x03(\x0b\x32\x1f.kmsplugin.admin.v1.RecoveryKey\x12\x0e\n\x06\x66orget\x18\x03 \x01(\x08\"3\n\x0bRecoveryKey\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\x14\n\x0cpost_quantum\x18\x02 \x01(\x08\"\x9b\x01\n\rRestartReport\x12\x13\n\x0b\x63onfig_file\x18\x01 \x01(\t\x12\x16\n\x0e\x63onfig_problem\x18\x02 \x01(\t\x12\x18\n\x10\x63hanged_settings\x18\x03 \x03(\t\x12\x0e\n\x06key_id\x18\x04 \x01(\t\x12\x33\n\x08\x62\x61\x63kends\x18\x05 \x03(\x0b\x32!.kmsplugin.admin.v1.BackendReport\"\xd2\x03\n\x06Report\x12\r\n\x05state\x18\x01 \x01(\t\x12\x0f\n\x07healthz\x18\x02 \x01(\t\x12\x0e\n\x06key_id\x18\x03 \x01(\t\x12\x15\n\rkey_hierarchy\x18\x04 \x01(\x08\x12\x33\n\x08\x62\x61\x63kends\x18\x05 \x03(\x0b\x32!.kmsplugin.admin.v1.BackendReport\x12.\n\x05\x63\x61\x63he\x18\x06 \x01(\x0b\x32\x1f.kmsplugin.admin.v1.CacheReport\x12\x10\n\x08warnings\x18\x07 \x03(\t\x12\x1a\n\x12rejected_pin_files\x18\x08 \x03(\t\x12\x0f\n\x07version\x18\t \x01(\t\x12\x16\n\x0ereload_problem\x18\n \x01(\t\x12\x17\n\x0fmissing_key_ids\x18\x0b \x03(\t\x12\x1a\n\x12key_active_seconds\x18\x0c \x01(\x01\x12\x16\n\x0esocket_problem\x18\r \x01(\t\x12\x19\n\x11log_lines_dropped\x18\x0e \x01(\x04\x12\x14\n\x0clost_key_ids\x18\x0f \x03(\t\x12\x17\n\x0frestart_problem\x18\x10 \x01(\t\x12\x11\n\tmigrating\x18\x11 \x01(\x08\x12\x1b\n\x13recovery_public_key\x18\x12 \x01(\t\"\xe4\x02\n\rBackendReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06writes\x18\x02 \x01(\x08\x12\r\n\x05state\x18\x03 \x01(\t\x12\r\n\x05\x63\x61use\x18\x04 \x01(\t\x12\x1f\n\x12grace_left_seconds\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x36\n\x12\x63redential_expires\x18\x06 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12+\n\x04keys\x18\x07 \x03(\x0b\x32\x1d.kmsplugin.admin.v1.KeyReport\x12\x0e\n\x06shared\x18\x08 \x01(\x08\x12\x0f\n\x07keyring\x18\t \x01(\t\x12\x16\n\x0eonly_in_memory\x18\n \x01(\x08\x12\x0c\n\x04lent\x18\x0b \x01(\x08\x12\x1a\n\x12\x63redential_warning\x18\x0c \x01(\t\x12\x17\n\x0fsettings_digest\x18\r \x01(\tB\x15\n\x13_grace_left_seconds\"e\n\tKeyReport\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\r\x12+\n\x07\x63reated\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x61\x63tive\x18\x04 \x01(\x08\"J\n\x0b\x43\x61\x63heReport\x12\x0f\n\x07\x65ntries\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0c\n\x04hits\x18\x03 \x01(\x04\x12\x0e\n\x06misses\x18\x04 \x01(\x04\x32\xe7\x03\n\x05\x41\x64min\x12M\n\tGetReport\x12$.kmsplugin.admin.v1.GetReportRequest\x1a\x1a.kmsplugin.admin.v1.Report\x12I\n\x07Refresh\x12\".kmsplugin.admin.v1.RefreshRequest\x1a\x1a.kmsplugin.admin.v1.Report\x12L\n\x05Prove\x12 .kmsplugin.admin.v1.ProveRequest\x1a!.kmsplugin.admin.v1.ProveResponse\x12V\n\nTryRestart\x12%.kmsplugin.admin.v1.TryRestartRequest\x1a!.kmsplugin.admin.v1.RestartReport\x12G\n\x06Reload\x12!.kmsplugin.admin.v1.ReloadRequest\x1a\x1a.kmsplugin.admin.v1.Report\x12U\n\x08\x44\x65scribe\x12#.kmsplugin.admin.v1.DescribeRequest\x1a$.kmsplugin.admin.v1.DescribeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,21 +45,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROVERESPONSE']._serialized_start=322
   _globals['_PROVERESPONSE']._serialized_end=356
   _globals['_TRYRESTARTREQUEST']._serialized_start=358
-  _globals['_TRYRESTARTREQUEST']._serialized_end=398
-  _globals['_RELOADREQUEST']._serialized_start=400
-  _globals['_RELOADREQUEST']._serialized_end=505
-  _globals['_RECOVERYKEY']._serialized_start=507
-  _globals['_RECOVERYKEY']._serialized_end=558
-  _globals['_RESTARTREPORT']._serialized_start=561
-  _globals['_RESTARTREPORT']._serialized_end=716
-  _globals['_REPORT']._serialized_start=719
-  _globals['_REPORT']._serialized_end=1185
-  _globals['_BACKENDREPORT']._serialized_start=1188
-  _globals['_BACKENDREPORT']._serialized_end=1491
-  _globals['_KEYREPORT']._serialized_start=1493
-  _globals['_KEYREPORT']._serialized_end=1594
-  _globals['_CACHEREPORT']._serialized_start=1596
-  _globals['_CACHEREPORT']._serialized_end=1670
-  _globals['_ADMIN']._serialized_start=1673
-  _globals['_ADMIN']._serialized_end=2073
+  _globals['_TRYRESTARTREQUEST']._serialized_end=418
+  _globals['_DESCRIBEREQUEST']._serialized_start=420
+  _globals['_DESCRIBEREQUEST']._serialized_end=462
+  _globals['_DESCRIBERESPONSE']._serialized_start=464
+  _globals['_DESCRIBERESPONSE']._serialized_end=496
+  _globals['_RELOADREQUEST']._serialized_start=498
+  _globals['_RELOADREQUEST']._serialized_end=603
+  _globals['_RECOVERYKEY']._serialized_start=605
+  _globals['_RECOVERYKEY']._serialized_end=656
+  _globals['_RESTARTREPORT']._serialized_start=659
+  _globals['_RESTARTREPORT']._serialized_end=814
+  _globals['_REPORT']._serialized_start=817
+  _globals['_REPORT']._serialized_end=1283
+  _globals['_BACKENDREPORT']._serialized_start=1286
+  _globals['_BACKENDREPORT']._serialized_end=1642
+  _globals['_KEYREPORT']._serialized_start=1644
+  _globals['_KEYREPORT']._serialized_end=1745
+  _globals['_CACHEREPORT']._serialized_start=1747
+  _globals['_CACHEREPORT']._serialized_end=1821
+  _globals['_ADMIN']._serialized_start=1824
+  _globals['_ADMIN']._serialized_end=2311
 # @@protoc_insertion_point(module_scope)

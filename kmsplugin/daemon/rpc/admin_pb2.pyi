@@ -124,22 +124,66 @@ class TryRestartRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     NEXT_CONFIG_FIELD_NUMBER: _builtins.int
+    MAY_LOG_IN_FIELD_NUMBER: _builtins.int
     next_config: _builtins.bool
     """Try the file whose name is the config's with ".next" added, and log in to a token too. The daemon takes no config
     over the socket: a config names programs to load and places to send credentials to.
     """
+    may_log_in: _builtins.bool
+    """Log in to Vault even if that spends a use of a secret id which the daemon may not look up."""
     def __init__(
         self,
         *,
         next_config: _builtins.bool = ...,
+        may_log_in: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_config", b"next_config"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["may_log_in", b"may_log_in", "next_config", b"next_config"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TryRestartRequest: _TypeAlias = TryRestartRequest  # noqa: Y015
+
+@_typing.final
+class DescribeRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SETTINGS_DIGEST_FIELD_NUMBER: _builtins.int
+    settings_digest: _builtins.str
+    """That of one of the report's backends."""
+    def __init__(
+        self,
+        *,
+        settings_digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["settings_digest", b"settings_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DescribeRequest: _TypeAlias = DescribeRequest  # noqa: Y015
+
+@_typing.final
+class DescribeResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JSON_FIELD_NUMBER: _builtins.int
+    json: _builtins.bytes
+    """Only this release's own commands read it."""
+    def __init__(
+        self,
+        *,
+        json: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["json", b"json"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
 
 @_typing.final
 class ReloadRequest(_message.Message):
@@ -336,6 +380,8 @@ class BackendReport(_message.Message):
     KEYRING_FIELD_NUMBER: _builtins.int
     ONLY_IN_MEMORY_FIELD_NUMBER: _builtins.int
     LENT_FIELD_NUMBER: _builtins.int
+    CREDENTIAL_WARNING_FIELD_NUMBER: _builtins.int
+    SETTINGS_DIGEST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     writes: _builtins.bool
     state: _builtins.str
@@ -349,6 +395,10 @@ class BackendReport(_message.Message):
     """That file is gone or unreadable, and the daemon still serves its keys."""
     lent: _builtins.bool
     """`kmsplugin migrate` has lent it to the daemon, and a restart would lose it."""
+    credential_warning: _builtins.str
+    """Why its next login will soon fail."""
+    settings_digest: _builtins.str
+    """By which a command knows that its own config has the same backend."""
     @_builtins.property
     def credential_expires(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -367,10 +417,12 @@ class BackendReport(_message.Message):
         keyring: _builtins.str = ...,
         only_in_memory: _builtins.bool = ...,
         lent: _builtins.bool = ...,
+        credential_warning: _builtins.str = ...,
+        settings_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds", "keyring", b"keyring", "keys", b"keys", "lent", b"lent", "name", b"name", "only_in_memory", b"only_in_memory", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "credential_warning", b"credential_warning", "grace_left_seconds", b"grace_left_seconds", "keyring", b"keyring", "keys", b"keys", "lent", b"lent", "name", b"name", "only_in_memory", b"only_in_memory", "settings_digest", b"settings_digest", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_left_seconds: _TypeAlias = _typing.Literal["grace_left_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_left_seconds: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds"]  # noqa: Y015

@@ -59,6 +59,11 @@ class AdminStub:
                 request_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ReloadRequest.SerializeToString,
                 response_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.Report.FromString,
                 _registered_method=True)
+        self.Describe = channel.unary_unary(
+                '/kmsplugin.admin.v1.Admin/Describe',
+                request_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.DescribeResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -87,7 +92,7 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def TryRestart(self, request, context):
-        """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched.
+        """Reads the config on disk and opens its backends anew, as a restart would. The running config is not touched.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -95,6 +100,13 @@ class AdminServicer:
 
     def Reload(self, request, context):
         """Reloads the config as SIGHUP does, and answers once that has ended or the call's deadline is near.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Describe(self, request, context):
+        """Reads a Vault key's settings and the token's rights, so that a command need not log in for them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -127,6 +139,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Reload,
                     request_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ReloadRequest.FromString,
                     response_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.Report.SerializeToString,
+            ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.DescribeRequest.FromString,
+                    response_serializer=kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.DescribeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -264,6 +281,33 @@ class Admin:
             '/kmsplugin.admin.v1.Admin/Reload',
             kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.ReloadRequest.SerializeToString,
             kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.Report.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kmsplugin.admin.v1.Admin/Describe',
+            kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.DescribeRequest.SerializeToString,
+            kmsplugin_dot_daemon_dot_rpc_dot_admin__pb2.DescribeResponse.FromString,
             options,
             channel_credentials,
             insecure,

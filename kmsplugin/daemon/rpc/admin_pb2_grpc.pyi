@@ -40,9 +40,11 @@ class AdminStub:
     It fails with Decrypt's status codes.
     """
     TryRestart: _grpc.UnaryUnaryMultiCallable[_admin_pb2.TryRestartRequest, _admin_pb2.RestartReport]
-    """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched."""
+    """Reads the config on disk and opens its backends anew, as a restart would. The running config is not touched."""
     Reload: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ReloadRequest, _admin_pb2.Report]
     """Reloads the config as SIGHUP does, and answers once that has ended or the call's deadline is near."""
+    Describe: _grpc.UnaryUnaryMultiCallable[_admin_pb2.DescribeRequest, _admin_pb2.DescribeResponse]
+    """Reads a Vault key's settings and the token's rights, so that a command need not log in for them."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -56,9 +58,11 @@ class AdminAsyncStub(AdminStub):
     It fails with Decrypt's status codes.
     """
     TryRestart: _aio.UnaryUnaryMultiCallable[_admin_pb2.TryRestartRequest, _admin_pb2.RestartReport]  # type: ignore[assignment]
-    """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched."""
+    """Reads the config on disk and opens its backends anew, as a restart would. The running config is not touched."""
     Reload: _aio.UnaryUnaryMultiCallable[_admin_pb2.ReloadRequest, _admin_pb2.Report]  # type: ignore[assignment]
     """Reloads the config as SIGHUP does, and answers once that has ended or the call's deadline is near."""
+    Describe: _aio.UnaryUnaryMultiCallable[_admin_pb2.DescribeRequest, _admin_pb2.DescribeResponse]  # type: ignore[assignment]
+    """Reads a Vault key's settings and the token's rights, so that a command need not log in for them."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -93,7 +97,7 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         request: _admin_pb2.TryRestartRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.RestartReport, _abc.Awaitable[_admin_pb2.RestartReport]]:
-        """Reads the config on disk and logs in to its backends anew, as a restart would. The running config is not touched."""
+        """Reads the config on disk and opens its backends anew, as a restart would. The running config is not touched."""
 
     @_abc_1.abstractmethod
     def Reload(
@@ -102,5 +106,13 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.Report, _abc.Awaitable[_admin_pb2.Report]]:
         """Reloads the config as SIGHUP does, and answers once that has ended or the call's deadline is near."""
+
+    @_abc_1.abstractmethod
+    def Describe(
+        self,
+        request: _admin_pb2.DescribeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.DescribeResponse, _abc.Awaitable[_admin_pb2.DescribeResponse]]:
+        """Reads a Vault key's settings and the token's rights, so that a command need not log in for them."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

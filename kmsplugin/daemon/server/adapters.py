@@ -67,7 +67,9 @@ class Process(Protocol):
 
     async def reload(self, lent: Sequence[Backend], seconds: float, *, forget: bool) -> Report: ...
 
-    async def try_restart(self, *, next_config: bool) -> RestartReport: ...
+    async def try_restart(self, *, next_config: bool, may_log_in: bool) -> RestartReport: ...
+
+    async def describe(self, digest: str, deadline: Deadline) -> bytes: ...
 
 
 class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
@@ -140,8 +142,15 @@ class Admin(admin_pb2_grpc.AdminServicer):
 
     async def TryRestart(self, request: admin_pb2.TryRestartRequest, context: Context) -> admin_pb2.RestartReport:
         # The trial outlives a caller that gives up, so that it still remembers a rejected login.
-        trial = self._process.try_restart(next_config=request.next_config)
+        trial = self._process.try_restart(next_config=request.next_config, may_log_in=request.may_log_in)
         return admin_pb2.RestartReport(**asdict(await asyncio.shield(trial)))
+
+    async def Describe(self, request: admin_pb2.DescribeRequest, context: Context) -> admin_pb2.DescribeResponse:
+        try:
+            described = await _before_deadline(context, partial(self._process.describe, request.settings_digest))
+        except Exception as error:
+            await context.abort(*_status(error))
+        return admin_pb2.DescribeResponse(json=described)
 
     async def Reload(self, request: admin_pb2.ReloadRequest, context: Context) -> admin_pb2.Report:
         try:

@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from kmsplugin import __version__
-from kmsplugin.daemon.backends import BackendPool
+from kmsplugin.daemon.backends import BackendPool, settings_digest
 from kmsplugin.daemon.config.load import ConfigSource
-from kmsplugin.daemon.config.schema import Config
+from kmsplugin.daemon.config.schema import BackendConfig, Config, LocalConfig
 from kmsplugin.daemon.core.active_backends import ActiveBackends
-from kmsplugin.daemon.core.backend import Backend
+from kmsplugin.daemon.core.backend import Backend, Describes
+from kmsplugin.daemon.core.calls import Deadline
 from kmsplugin.daemon.core.policy import Hooks
-from kmsplugin.daemon.core.report import Report, RestartReport
+from kmsplugin.daemon.core.report import BackendReport, Report, RestartReport
 from kmsplugin.daemon.core.service import KeyService
-from kmsplugin.daemon.errors import KmsError
+from kmsplugin.daemon.errors import KmsError, Unavailable
 from kmsplugin.daemon.server import logs, systemd
 from kmsplugin.daemon.server.listener import Listener
 from kmsplugin.daemon.server.logs import log
@@ -105,7 +106,7 @@ class Daemon:
             report,
             warnings=(*report.warnings, *filter(None, (*problems, logs.output.problem, self._trial.problem))),
             backends=tuple(
-                replace(each, keyring=self._pool.keyring_of(monitor.backend))
+                _with_settings(each, self._pool.config_of(monitor.backend))
                 for each, monitor in zip(report.backends, self._active.serving.monitors, strict=True)
             ),
             restart_problem=self._trial.problem,
@@ -138,8 +139,15 @@ class Daemon:
             else report
         )
 
-    async def try_restart(self, *, next_config: bool) -> RestartReport:
-        return await (self._trial.of_next_config() if next_config else self._trial.run())
+    async def try_restart(self, *, next_config: bool, may_log_in: bool) -> RestartReport:
+        return await (self._trial.of_next_config() if next_config else self._trial.run(may_log_in=may_log_in))
+
+    async def describe(self, digest: str, deadline: Deadline) -> bytes:
+        for monitor in self._active.serving.configured:
+            config = self._pool.config_of(monitor.backend)
+            if config and settings_digest(config) == digest and isinstance(monitor.backend, Describes):
+                return await monitor.requests.call("list", monitor.backend.describe, deadline)
+        raise Unavailable("the daemon no longer runs a Vault backend with these settings")
 
     async def _take_settings(self, config: Config) -> None:
         log.setLevel(config.log_level.upper())
@@ -181,6 +189,11 @@ class Daemon:
         causes = "".join(f"; {backend.name}: {backend.cause}" for backend in report.backends if backend.cause)
         systemd.notify(f"STATUS={report.state} {report.key_id}".rstrip() + causes.replace("\n", " "))
         await endpoint.set_health(report.healthz == "ok")
+
+
+def _with_settings(report: BackendReport, config: BackendConfig | None) -> BackendReport:
+    keyring = str(config.keyring) if isinstance(config, LocalConfig) else ""
+    return replace(report, keyring=keyring, settings_digest=settings_digest(config) if config else "")
 
 
 def _import_endpoint() -> "type[Endpoint]":

@@ -116,6 +116,12 @@ def _state(report: Report) -> Iterator[Metric]:
         ["backend"],
         {(b.name,): b.credential_expires.timestamp() for b in backends if b.credential_expires},
     )
+    yield _gauge(
+        "credential_running_out",
+        "1 if the backend's secret id is near its expiry or its last use, or past it.",
+        ["backend"],
+        {(b.name,): bool(b.credential_warning) for b in backends},
+    )
     yield _gauge("cache_entries", "DEKs in the cache.", [], {(): cache.entries})
     yield _gauge("cache_size", "The most DEKs that the cache holds.", [], {(): cache.size})
     yield CounterMetricFamily(

@@ -8,27 +8,22 @@ import contextlib
 import os
 import time
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
-from msgspec.structs import asdict
-
-from kmsplugin.daemon.backends import BackendPool, backend_name, open_backend, require_keyring
+from kmsplugin.daemon.backends import BackendPool, backend_name, require_keyring
 from kmsplugin.daemon.config.load import ConfigSource
-from kmsplugin.daemon.config.schema import BackendConfig, Config, LocalConfig, Pkcs11Config, VaultConfig
+from kmsplugin.daemon.config.schema import Config, LocalConfig, Pkcs11Config
 from kmsplugin.daemon.core.active_backends import ActiveBackends
 from kmsplugin.daemon.core.backend import Kek, Listing
 from kmsplugin.daemon.core.backend_set import shared_id, unique_names
 from kmsplugin.daemon.core.calls import BackendCaller, Deadline
 from kmsplugin.daemon.core.monitor import try_key
 from kmsplugin.daemon.core.report import BackendReport, KeyReport, RestartReport
-from kmsplugin.daemon.errors import KmsError, LoginRejected
+from kmsplugin.daemon.errors import KmsError, Untried
 from kmsplugin.daemon.server.logs import log
 
 _SETTINGS_THAT_MATTER = ("backend", "key_hierarchy", "recovery_public_key", "socket", "socket_group")
 _RETRY = 300.0
-# Vault locks a role after five failed logins, from all nodes together. So a trial does not repeat one.
-_REJECTION_KEPT = 24 * 3600.0
 
 
 class _Tried(NamedTuple):
@@ -47,7 +42,6 @@ class RestartTrial:
         self._source, self._pool, self._active = source, pool, active
         self._caller = BackendCaller(2, 300, lambda *_: None)
         self._one_at_a_time = asyncio.Lock()
-        self._rejected: dict[str, tuple[float, str]] = {}
 
     async def repeat(self) -> None:
         """The start itself has just shown that a start works, so the first trial comes after one interval."""
@@ -59,10 +53,11 @@ class RestartTrial:
                 last = time.monotonic()
                 await self.run()
 
-    async def run(self) -> RestartReport:
+    async def run(self, *, may_log_in: bool = False) -> RestartReport:
+        """With `may_log_in`, it spends a use of a secret id that it may not look up. No timer asks for that."""
         async with self._one_at_a_time:
             try:
-                report = await self._try(self._source.load())
+                report = await self._try(self._source.load(), may_log_in=may_log_in)
             except KmsError as error:
                 report = RestartReport(config_problem=str(error))
         problem = (
@@ -79,11 +74,12 @@ class RestartTrial:
             try:
                 if self._source.keyring:
                     raise KmsError("the daemon was started with --keyring, which replaces the backends of any config")
-                return await self._try(replace(self._source, file=self._source.next_path).load(), may_use_pin=True)
+                config = replace(self._source, file=self._source.next_path).load()
+                return await self._try(config, may_log_in=True, may_use_pin=True)
             except KmsError as error:
                 return RestartReport(config_problem=str(error))
 
-    async def _try(self, config: Config, *, may_use_pin: bool = False) -> RestartReport:
+    async def _try(self, config: Config, *, may_log_in: bool, may_use_pin: bool = False) -> RestartReport:
         changed = tuple(name for name in _SETTINGS_THAT_MATTER if getattr(config, name) != getattr(self.running, name))
         try:
             for backend in config.backend:
@@ -93,7 +89,7 @@ class RestartTrial:
             return RestartReport(config_problem=str(error), changed_settings=changed)
         names = unique_names([backend_name(backend) for backend in config.backend])
         tried = await asyncio.gather(
-            *(self._try_backend(config, at, name, may_use_pin) for at, name in enumerate(names))
+            *(self._try_backend(config, at, name, may_log_in, may_use_pin) for at, name in enumerate(names))
         )
         reports, active = tuple(each.report for each in tried), tried[0].active
         return RestartReport(
@@ -103,7 +99,7 @@ class RestartTrial:
             backends=reports,
         )
 
-    async def _try_backend(self, config: Config, at: int, name: str, may_use_pin: bool) -> _Tried:
+    async def _try_backend(self, config: Config, at: int, name: str, may_log_in: bool, may_use_pin: bool) -> _Tried:
         settings, untried = config.backend[at], BackendReport(name, at == 0, "degraded")
         serving = next(
             (each.report() for each in self._active.serving.monitors if each.backend is self._pool.running(settings)),
@@ -114,22 +110,19 @@ class RestartTrial:
         if isinstance(settings, Pkcs11Config) and (serving or not may_use_pin):
             report = self._without_login(settings, serving, untried)
             return _Tried(report, next((Kek(key.id, key.version) for key in report.keys if key.active), None))
-        credential = _credential_of(settings)
-        until, cause = self._rejected.get(credential, (0, ""))
-        if time.monotonic() >= until:
-            try:
-                listing = await self._caller.call("list", lambda: self._open(config, at), Deadline.after(0))
-                keys = tuple(KeyReport.of(kek, listing.active) for kek in listing.keys)
-                return _Tried(replace(untried, state="ok", keys=keys), listing.active)
-            except LoginRejected as error:
-                cause = f"{error}. That login is not tried again for a day, unless its file changes"
-                self._rejected[credential] = time.monotonic() + _REJECTION_KEPT, cause
-            except KmsError as error:
-                cause = str(error)
-        return _Tried(replace(untried, state="failed", cause=cause))
+        try:
+            listing = await self._caller.call("list", lambda: self._open(config, at, may_log_in), Deadline.after(0))
+        except KmsError as error:
+            return _Tried(
+                replace(untried, state="degraded" if isinstance(error, Untried) else "failed", cause=str(error))
+            )
+        keys = tuple(KeyReport.of(kek, listing.active) for kek in listing.keys)
+        return _Tried(
+            replace(untried, state="ok", keys=keys, credential_warning=listing.credential_warning), listing.active
+        )
 
-    def _open(self, config: Config, at: int) -> Listing:
-        with contextlib.closing(open_backend(config.backend[at], self._pool.pins)) as backend:
+    def _open(self, config: Config, at: int, may_log_in: bool) -> Listing:
+        with contextlib.closing(self._pool.open_for_trial(config.backend[at], may_log_in=may_log_in)) as backend:
             listing = backend.list_keys()
             if at == 0:
                 try_key(backend, listing.require_active(), hierarchy=config.key_hierarchy)
@@ -148,10 +141,3 @@ class RestartTrial:
             )
             return replace(untried, cause=cause, keys=serving.keys if serving else ())
         return replace(serving, name=untried.name, writes=untried.writes)
-
-
-def _credential_of(settings: BackendConfig) -> str:
-    """A text that differs once the login's settings or files do."""
-    auth = settings.auth if isinstance(settings, VaultConfig) else settings
-    files = [each for each in asdict(auth).values() if isinstance(each, Path) and os.access(each, os.F_OK)]
-    return repr((auth, [file.stat().st_mtime_ns for file in files]))

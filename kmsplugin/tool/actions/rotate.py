@@ -20,6 +20,7 @@ from kmsplugin.tool.keys.admin import KeyAdmin
 from kmsplugin.tool.kube.client import ApiError
 from kmsplugin.tool.kube.leases import digest
 from kmsplugin.tool.kube.lock import ClusterLock, LockHeld
+from kmsplugin.tool.kube.records import LEASE
 from kmsplugin.tool.output import format_duration, tell, wait_while
 
 FINISH = "`kmsplugin reencrypt`, with the same options, finishes the job."
@@ -85,6 +86,10 @@ def rotate_if_older(job: Job, admin: KeyAdmin, seconds: float) -> Result:
 
         if not job.options.dry_run:
             wait_while(obstacles, job.options.wait)
+        elif not _is_allowed(
+            job, verb="patch", group="coordination.k8s.io", resource="leases", namespace="kube-system", name=LEASE
+        ):
+            raise KmsError("you lack the right to take the lock that the nodes share", "see deploy/rbac-cluster.yaml")
         job.look(wait_for_leases=True)
         report, key_id = job.setup.report, job.setup.active_key_id()
         assert isinstance(report, Report)
@@ -152,14 +157,13 @@ def _check_rights(job: Job) -> None:
         for namespace in namespaces or ("",):
             for verb in ("patch",) if job.names_from_etcd else ("list", "patch"):
                 resource = served.resource
-                asked = {"verb": verb, "group": resource.group, "resource": resource.plural, "namespace": namespace}
-                review = job.kube.send(
-                    "POST",
-                    "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews",
-                    {"spec": {"resourceAttributes": asked}},
-                )
-                if not review["status"]["allowed"]:
+                if not _is_allowed(job, verb=verb, group=resource.group, resource=resource.plural, namespace=namespace):
                     raise missing_right(verb, served, namespace, scoped=bool(namespaces))
+
+
+def _is_allowed(job: Job, **asked: str) -> bool:
+    path, body = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews", {"spec": {"resourceAttributes": asked}}
+    return bool(job.kube.send("POST", path, body)["status"]["allowed"])
 
 
 def _await_daemon(job: Job, kek: Kek) -> None:

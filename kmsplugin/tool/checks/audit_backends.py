@@ -1,22 +1,23 @@
-"""Logs in to each backend once, and tries what the daemon will do with it."""
+"""Tries what the daemon will do with each backend. Where that takes the running daemon's login, it asks the daemon."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 from msgspec.structs import replace
 
 from kmsplugin.daemon.backends import backend_name, open_backend
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
 from kmsplugin.daemon.config.schema import BackendConfig, Config, RecoveryConfig
-from kmsplugin.daemon.core.backend import Backend, Kek, Listing
+from kmsplugin.daemon.core.backend import Kek, Listing
 from kmsplugin.daemon.core.backend_set import shared_id, unique_names
 from kmsplugin.daemon.core.monitor import try_key
-from kmsplugin.daemon.core.policy import Policy
+from kmsplugin.daemon.core.report import BackendReport
 from kmsplugin.daemon.errors import KmsError, NoWritingKey
 from kmsplugin.tool.checks.backend_fixes import fix_for
 from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.keys.opening import open_admin
+from kmsplugin.tool.keys.opening import open_admin, through_daemon
 from kmsplugin.tool.output import counted
 
 MAX_KEY_AGE = timedelta(days=90)
@@ -29,7 +30,7 @@ def audit_backends(config: Config, pins: RejectedPins) -> tuple[list[Finding], s
     names = unique_names([backend_name(backend) for backend in config.backend])
     for name, backend in zip(names, config.backend, strict=True):
         findings: list[Finding] = []
-        listings.append(_examine(backend, config.policy, pins, findings, writes=not listings))
+        listings.append(_examine(backend, config, pins, findings, writes=not listings))
         for finding in findings:
             fix = fix_for(backend, finding.message, finding.fix) if finding.status == "failed" else finding.fix
             found.append(replace(finding, topic=f"{name} {finding.topic}", fix=fix))
@@ -41,16 +42,19 @@ def audit_backends(config: Config, pins: RejectedPins) -> tuple[list[Finding], s
 
 
 def _examine(
-    config: BackendConfig, policy: Policy, pins: RejectedPins, findings: list[Finding], *, writes: bool
+    config: BackendConfig, whole: Config, pins: RejectedPins, findings: list[Finding], *, writes: bool
 ) -> Listing | None:
     fix, listing = "correct that setting; docs/configuration.md lists them all", None
+    policy = whole.policy
     try:
-        admin = None if isinstance(config, RecoveryConfig) else open_admin(config, pins, policy.recovery)
+        served = through_daemon(whole, config)
+        admin = served or (None if isinstance(config, RecoveryConfig) else open_admin(config, pins, policy.recovery))
         fix = admin.fix if admin else "point key_file at the file that `kmsplugin recovery-key` wrote"
         with contextlib.closing(admin or open_backend(config, pins)) as backend:
             try:
                 listing = backend.list_keys()
-                findings += _check_keys(backend, listing, fix, writes=writes, hierarchy=policy.hierarchy)
+                attempt = partial(_as_reported, served.report) if served else partial(try_key, backend)
+                findings += _check_keys(attempt, listing, fix, writes=writes, hierarchy=policy.hierarchy)
             except KmsError as error:
                 findings.append(Finding("failed", "access", error.cause, error.fix or fix))
             # What can be audited without the backend still is, and a failure is not reported twice.
@@ -62,7 +66,15 @@ def _examine(
     return listing
 
 
-def _check_keys(backend: Backend, listing: Listing, fix: str, *, writes: bool, hierarchy: bool) -> Iterator[Finding]:
+def _as_reported(report: BackendReport, kek: Kek, *, hierarchy: bool) -> None:
+    """Each refresh of the daemon's has tried the key."""
+    if report.state != "ok":
+        raise KmsError(report.cause)
+
+
+def _check_keys(
+    attempt: Callable[..., None], listing: Listing, fix: str, *, writes: bool, hierarchy: bool
+) -> Iterator[Finding]:
     if listing.keys:
         yield Finding("proven", "access", f"lists {counted(len(listing.keys), 'key')}")
     for warning in listing.warnings:
@@ -73,7 +85,7 @@ def _check_keys(backend: Backend, listing: Listing, fix: str, *, writes: bool, h
             yield Finding("failed" if writes else "warning", "keys", str(kek), fix)
         return
     try:
-        try_key(backend, kek, hierarchy=False)
+        attempt(kek, hierarchy=False)
         yield Finding("proven", "round trip", f"{kek.id} wraps and unwraps")
     except KmsError as error:
         reader = "this is harmless if the backend is only allowed to decrypt; `kmsplugin verify` shows whether it can"
@@ -82,7 +94,7 @@ def _check_keys(backend: Backend, listing: Listing, fix: str, *, writes: bool, h
         return
     if hierarchy:
         try:
-            try_key(backend, kek, hierarchy=True)
+            attempt(kek, hierarchy=True)
             yield Finding("proven", "hierarchy", "derives the intermediate key")
         except KmsError as error:
             yield Finding("failed", "hierarchy", str(error), f"set key_hierarchy = false, or fix the backend: {fix}")

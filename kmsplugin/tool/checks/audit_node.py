@@ -9,12 +9,13 @@ from typing import Literal
 from msgspec.structs import replace
 
 from kmsplugin.daemon.address import SocketAddress
-from kmsplugin.daemon.config.schema import Config
+from kmsplugin.daemon.config.schema import BackendConfig, Config
 from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.errors import ConfigError, KmsError, quoted
 from kmsplugin.tool.checks.backend_fixes import fix_for
 from kmsplugin.tool.checks.facts import DaemonKeys, Facts, ThisNode
 from kmsplugin.tool.checks.node_setup import NodeSetup
+from kmsplugin.tool.checks.risks import credentials_running_out
 from kmsplugin.tool.checks.rules import next_event
 from kmsplugin.tool.checks.rules import node as node_rules
 from kmsplugin.tool.checks.rules.objects import RESTORE_KEY
@@ -53,6 +54,7 @@ def audit_daemon(config: Config, report: Report | KmsError, key_id: str | None, 
         for finding in node_rules.of_writer(keys):
             yield replace(finding, topic="daemon", fix=fix_for(config.backend[0], finding.message, differs))
     yield from (replace(finding, topic="daemon", fix=differs) for finding in node_rules.of_readers(keys))
+    about_logins = [finding.message for finding in credentials_running_out(report.backends)]
     for warning in report.warnings:
         if any(quoted(missing) in warning for missing in report.missing_key_ids):
             yield Finding("failed", "daemon", warning, RESTORE_KEY)
@@ -60,7 +62,7 @@ def audit_daemon(config: Config, report: Report | KmsError, key_id: str | None, 
             yield Finding(
                 "warning", "daemon", warning, "calls are not affected; run `systemctl restart systemd-journald`"
             )
-        elif warning not in (report.restart_problem, report.reload_problem):
+        elif warning not in (report.restart_problem, report.reload_problem, *about_logins):
             yield Finding("warning", "daemon", warning, "see the daemon's log")
     if mismatch := version_mismatch(report):
         yield Finding("warning", "daemon", mismatch, "once nothing else fails here, restart the daemon")
@@ -68,12 +70,23 @@ def audit_daemon(config: Config, report: Report | KmsError, key_id: str | None, 
     with contextlib.suppress(KmsError):
         trial = DaemonClient(config.address).try_restart()
         restart = list(next_event.of_restart(Facts(ThisNode(keys=keys), restart=trial)))
+        for settings, tried in zip(config.backend, trial.backends, strict=False):
+            for finding in credentials_running_out([tried]):
+                yield replace(finding, fix=fix_for(settings, finding.message, finding.fix))
+            restart = [_with_fix_for_login(each, settings, tried.cause) for each in restart]
     yield from (replace(finding, topic="daemon") for finding in restart)
     if not restart and report.state == "ok" and key_id not in (None, report.key_id):
         message = f"it encrypts with {report.key_id}, and this config gives {key_id}"
         yield Finding("warning", "daemon", message, "check that --config names the daemon's own config")
     elif not restart and report.state == "ok":
         yield Finding("proven", "daemon", f"serves {report.key_id} on {config.address}")
+
+
+def _with_fix_for_login(finding: Finding, settings: BackendConfig, cause: str) -> Finding:
+    """If the finding is about this backend's failed trial, the command that repairs it comes first."""
+    if finding.status == "failed" and cause and cause in finding.message and (fix := fix_for(settings, cause, "")):
+        return replace(finding, fix=fix, caution="do not restart the daemon until this is fixed")
+    return finding
 
 
 def audit_flag(node: Node, own: Path | None, named: Path | None) -> Iterator[Finding]:

@@ -7,7 +7,10 @@ from shlex import quote
 from kmsplugin.daemon.config.schema import (
     AppRoleAuth,
     BackendConfig,
+    CertAuth,
+    JwtAuth,
     LocalConfig,
+    LoginAuth,
     Pkcs11Config,
     TokenAuth,
     VaultConfig,
@@ -53,16 +56,63 @@ def _vault_fixes(config: VaultConfig) -> Iterator[tuple[str, str]]:
         "cannot reach|no answer",
         f"bring Vault or the network back, until `vault status` works on this node. {more_time}",
     )
+    if certificate := next(iter(config.client_pair.values()), None):
+        yield (
+            "client certificate in .* (has expired|is not valid)|rejected the login.*certificate has expired",
+            f"renew it, and run `cp NEW_CERTIFICATE {quote(str(certificate))}`, "
+            f"with its key if that is new too. {_READ_AGAIN}",
+        )
+    yield "certificate at .* is out of date", "renew the server's own certificate, or correct this node's clock"
     if config.ca_file:
         yield "check ca_file", f"run `cp VAULTS_CA {quote(str(config.ca_file))}`. {_READ_AGAIN}"
-    yield "may not ", "run `vault policy write kmsplugin deploy/vault-policy.hcl`, with your mount and key in that file"
-    if isinstance(auth := config.auth, AppRoleAuth):
-        command = f"vault write -f -field=secret_id {quote(f'auth/{auth.mount}')}/role/ROLE/secret-id"
-        yield (
-            "rejected the login",
-            f"run `{command} > {quote(str(auth.secret_id_file))}`. If the role is locked, unlock it in Vault",
-        )
-    elif isinstance(auth, TokenAuth):
+    yield (
+        "may not ",
+        "run `vault policy write kmsplugin deploy/vault-policy.hcl`, with your mount and key in that file. "
+        "If the policy was right, add this node to the role's token_bound_cidrs, or enable the token's entity",
+    )
+    yield "rate limit quota", "raise or remove that quota in Vault; `vault list sys/quotas/rate-limit` names it"
+    if isinstance(auth := config.auth, TokenAuth):
         command = "vault token create -orphan -policy=kmsplugin -field=token"
         yield "token is expired|token file", f"run `{command} > {quote(str(auth.token_file))}`. {_READ_AGAIN}"
+    elif isinstance(auth, LoginAuth):
+        yield from _login_fixes(auth)
+
+
+def _login_fixes(auth: LoginAuth) -> Iterator[tuple[str, str]]:
+    role = f"{quote(f'auth/{auth.mount}')}/role/ROLE"
+    yield (
+        "is locked",
+        "if `vault read sys/locked-users` lists it, run `vault write -f sys/locked-users/ACCESSOR/unlock/ALIAS` "
+        "with what that shows. Otherwise check its token_bound_cidrs, its entity, "
+        "and `mount` and `namespace` in `auth`",
+    )
+    if isinstance(auth, AppRoleAuth) and auth.secret_id_file:
+        file = quote(str(auth.secret_id_file))
+        yield (
+            "response-wrapped",
+            f"run `id=$(VAULT_TOKEN=$(cat {file}) vault unwrap -field=secret_id) && echo $id > {file}`. "
+            'Or have Vault Agent unwrap it and log in, and set method = "agent"',
+        )
+        yield (
+            "CIDR restrictions on the role",
+            f"run `vault write {role} secret_id_bound_cidrs=CIDRS && touch {file}`, "
+            "with this node's address among them",
+        )
+        yield "secret[ _](id|ID)", f"run `vault write -f -field=secret_id {role}/secret-id > {file}`. {_READ_AGAIN}"
+    elif isinstance(auth, AppRoleAuth):
+        yield "missing secret_id", "this role needs a secret id, so set secret_id_file in `auth`"
+        yield "rejected the login", "correct role_id, or the role's secret_id_bound_cidrs, and restart the daemon"
+    elif isinstance(auth, JwtAuth):
+        yield "token is expired", f"have its issuer write a new JWT to {auth.jwt_file}. {_READ_AGAIN}"
+        yield (
+            "rejected the login",
+            f"compare the JWT in {auth.jwt_file} with what `vault read {role}` shows, and correct either",
+        )
+    elif isinstance(auth, CertAuth):
+        certs = quote(f"auth/{auth.mount}/certs/{auth.role or 'ROLE'}")
+        yield (
+            "rejected the login",
+            f"give {auth.cert_file} a certificate with the CA and names that `vault read {certs}` shows",
+        )
+    yield "MFA", "exempt this login from MFA in Vault, since no person is there to answer"
     yield "rejected the login", f"write a working credential to the file that `auth` names. {_READ_AGAIN}"

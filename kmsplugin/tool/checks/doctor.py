@@ -101,7 +101,9 @@ def _look_at_cluster(survey: Survey, keys: KeySource) -> tuple[Facts, list[Findi
         survey.open_etcds()
     except EtcdUnreachable as error:
         fix = "bring etcd back, until `etcdctl endpoint health` passes. The apiserver can read nothing without it"
-        return Facts(setup.here), [Finding("failed", "etcd", str(error), fix, caution=causes.KEEP_RUNNING)]
+        return Facts(setup.here), [
+            Finding("failed", "etcd", error.cause, error.fix or fix, caution=causes.KEEP_RUNNING)
+        ]
     except KmsError as error:
         return Facts(setup.here), [
             Finding("unproven", "etcd", str(error), "run this as root, or see --help for etcd's flags")

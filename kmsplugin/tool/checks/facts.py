@@ -138,6 +138,7 @@ class Facts:
     host: str = ""  # This machine's name.
     stopped_here: bool = False  # This node is set up with an apiserver, which is not live.
     api_down: bool = False  # The API's problem is that it gave no answer, and not that it refused us.
+    api_remedy: str = ""  # The fix, if the API's problem is that it does not accept the kubeconfig's user.
     # The rest is gathered along with the objects.
     restart: RestartReport | Literal["unsupported"] | None = None  # None if the keys are not a running daemon's.
     upgrade: Sequence[Finding] = ()  # What is wrong with the manifest that the installer would make next.

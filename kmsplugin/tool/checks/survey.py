@@ -26,7 +26,7 @@ from kmsplugin.tool.etcd.opening import Opener
 from kmsplugin.tool.etcd.resources import EVERYTHING, Resource, Selection
 from kmsplugin.tool.kube import leases
 from kmsplugin.tool.kube.apiservers import ApiserverFinder, Observation
-from kmsplugin.tool.kube.client import ApiError, Kube, Unreachable
+from kmsplugin.tool.kube.client import ApiError, Kube, Unauthorized, Unreachable
 from kmsplugin.tool.kube.discovery import control_plane_nodes, served_resources
 from kmsplugin.tool.kube.kubeconfig import KubeAccess
 from kmsplugin.tool.kube.leases import Lease, LeaseWatch
@@ -53,8 +53,11 @@ class ClusterFlags:
 class Survey:
     """The connections to one cluster. Each `look` gives fresh facts about it, and `scan` adds its objects."""
 
-    def __init__(self, where: ClusterFlags, daemon: SocketAddress, *, any_process: bool = False) -> None:
-        self.where = where
+    def __init__(
+        self, where: ClusterFlags, daemon: SocketAddress, *, any_process: bool = False, may_log_in: bool = False
+    ) -> None:
+        """With `may_log_in`, a scan's trial of a restart may spend a use of a secret id. So make only one scan."""
+        self.where, self._may_log_in = where, may_log_in
         self._find_node = partial(find_node, where.manifest, daemon, where.encryption_config, any_process=any_process)
         self.node = self._find_node()
         self.stores: Stores | None = None
@@ -165,6 +168,7 @@ class Survey:
             (proposed or current).here,
             apiservers or [Apiserver(lease.host) for lease in live],
             api_problem=problems[0].cause if problems else "",
+            api_remedy=problems[0].fix if problems and isinstance(problems[0], Unauthorized) else "",
             api_down=bool(problems) and isinstance(problems[0], Unreachable),
             storage=storage,
             down=down_nodes(live, every or self._etcd_watch.latest, node_names, host if self.node else ""),
@@ -182,7 +186,7 @@ class Survey:
         groups = take_inventory(self.etcds, selection, opener, setup.providers_of)
         facts = replace(facts, groups=groups, storage=replace(facts.storage, clusters=self._clusters()))
         if isinstance(setup.key_source, DaemonClient) and isinstance(setup.report, Report):
-            facts = replace(facts, restart=_try_restart(setup.key_source))
+            facts = replace(facts, restart=_try_restart(setup.key_source, self._may_log_in))
         if self.node and not facts.api_problem:
             self._note_cluster_api()
             facts = replace(facts, upgrade=list(upgrade_problems(self.node.settings, self.kube, self._daemon)))
@@ -299,9 +303,9 @@ class Survey:
         return [EtcdCluster(etcd.endpoint, f"{etcd.cluster_id:x}", etcd.revision) for etcd in self.etcds]
 
 
-def _try_restart(daemon: DaemonClient) -> RestartReport | Literal["unsupported"]:
+def _try_restart(daemon: DaemonClient, may_log_in: bool) -> RestartReport | Literal["unsupported"]:
     try:
-        return daemon.try_restart()
+        return daemon.try_restart(may_log_in=may_log_in)
     except UnknownCall:
         return "unsupported"
     except KmsError as error:

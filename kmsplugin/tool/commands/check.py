@@ -99,7 +99,8 @@ def check(
         refuse_flags("the metrics are about the cluster as it is", metrics_file=metrics_file)
     result = None
     try:
-        result = _check(source, where, next_encryption_config, next_config)
+        # A run that writes metrics is a timer's, which must not spend a secret id's uses.
+        result = _check(source, where, next_encryption_config, next_config, may_log_in=metrics_file is None)
     finally:
         # A check that could not run must not leave an earlier pass in the file.
         if metrics_file:
@@ -112,7 +113,12 @@ def check(
 
 
 def _check(
-    source: ConfigSource, where: ClusterFlags, next_encryption_config: Path | None, next_config: Path | None
+    source: ConfigSource,
+    where: ClusterFlags,
+    next_encryption_config: Path | None,
+    next_config: Path | None,
+    *,
+    may_log_in: bool,
 ) -> Evidence:
     config = ConfigSource(next_config).load() if next_config else source.load() if source.keyring else None
     address = source.address()
@@ -120,7 +126,7 @@ def _check(
         raise KmsError(f"{next_config} moves the socket from {address}, where the apiserver looks, to {config.address}")
     with opened_keys(config) if config else contextlib.nullcontext() as next_keys:
         return _gather(
-            Survey(where, address, any_process=True),
+            Survey(where, address, any_process=True, may_log_in=may_log_in),
             DaemonClient(address),
             next_encryption_config,
             next_keys,
@@ -140,7 +146,8 @@ def _gather(
     facts = survey.scan(survey.look(current, proposed), judged, ALL_ENCRYPTED.scope, judged.opener())
     findings = rules.check_change(facts) if change else causes.explained(facts, rules.check(facts))
     if isinstance(current.report, Report):
-        findings += risks_of(current.report)
+        # The trial of a restart has just looked the secret id up, so the daemon is asked once more.
+        findings += risks_of(daemon.refresh())
     ok, keys = all_proven(findings), current.here.keys
     if not facts.storage.foreign:
         survey.record(facts, keys.on_the_way_to(facts.here.keys) if ok and change else keys)

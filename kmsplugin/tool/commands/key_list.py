@@ -13,7 +13,7 @@ from kmsplugin.daemon.errors import ConfigError, KmsError, NoWritingKey
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.commands.options import command, json_option, token_option
 from kmsplugin.tool.keys.local import LocalAdmin
-from kmsplugin.tool.keys.opening import rejected_pins, with_token
+from kmsplugin.tool.keys.opening import rejected_pins, through_daemon, with_token
 from kmsplugin.tool.output import format_time, print_json, print_table, tell
 
 
@@ -24,13 +24,14 @@ from kmsplugin.tool.output import format_time, print_json, print_table, tell
 def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> int:
     """List the keys of every backend.
 
-    It asks the backends themselves, so the daemon need not be running. Exits with 1 if a backend fails.
+    The daemon need not be running. If it is, it is asked in place of a login to Vault. Exits with 1 if a backend fails.
     """
     config = source.load()
     if token_file and not any(isinstance(backend, VaultConfig) for backend in config.backend):
         raise ConfigError("--token-file is for a Vault backend, and the config has none")
     pins = rejected_pins(config)
-    backends = [open_backend(with_token(backend, token_file), pins) for backend in config.backend]
+    wanted = [with_token(backend, token_file) for backend in config.backend]
+    backends = [through_daemon(config, backend) or open_backend(backend, pins) for backend in wanted]
     reports: list[BackendReport] = []
     retired: dict[str, dict[int, Kek | None]] = {}
     names = unique_names([backend.name for backend in backends])

@@ -19,7 +19,7 @@ from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.formats.recovery import PrivateKey
 from kmsplugin.daemon.options import Command
 from kmsplugin.tool.commands.options import file_option, recovery_keys_option
-from kmsplugin.tool.keys.opening import opened_keys
+from kmsplugin.tool.keys.opening import daemon_with_same_backends, opened_keys
 from kmsplugin.tool.keys.recovery import read_keys
 from kmsplugin.tool.snapshot.keys import BackupKeys
 from kmsplugin.tool.snapshot.reader import open_snapshot
@@ -84,7 +84,10 @@ def _lazily(
 ) -> Callable[[WrappedDek], bytes]:
     """Opens the backends when the first DEK needs them, so that a file with none costs no login and no PIN attempt."""
     keys = functools.cache(
-        lambda: opened.enter_context(opened_keys(replace(config, key_hierarchy=False), recovery_keys))
+        lambda: (
+            daemon_with_same_backends(config)
+            or opened.enter_context(opened_keys(replace(config, key_hierarchy=False), recovery_keys))
+        )
     )
     opening = threading.Lock()
 

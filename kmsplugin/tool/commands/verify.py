@@ -46,7 +46,7 @@ def verify(
     if not recovery_keys:
         address = source.address()
         with opened_keys(source.load()) if source.keyring else contextlib.nullcontext(DaemonClient(address)) as keys:
-            result = action.verify(Survey(where, address), keys, chosen, allow_empty=allow_empty)
+            result = action.verify(Survey(where, address, may_log_in=True), keys, chosen, allow_empty=allow_empty)
     else:
         unused = {"keyring": source.keyring, "kubeconfig": where.kube.kubeconfig, "context": where.kube.context}
         refuse_flags("with --recovery-key, only etcd and that key are used", **unused, server=where.servers)

@@ -7,16 +7,17 @@ import os
 import threading
 from collections.abc import Collection, Coroutine, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
-from kmsplugin.daemon.backends import backend_name, open_backend
+from kmsplugin.daemon.backends import backend_name, open_backend, settings_digest
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
 from kmsplugin.daemon.config.schema import (
     BackendConfig,
     Config,
     LocalConfig,
+    LoginAuth,
     Pkcs11Config,
     RecoveryConfig,
     TokenAuth,
@@ -30,11 +31,14 @@ from kmsplugin.daemon.core.service import KeyService
 from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.formats.recovery import PrivateKey, PublicKey
-from kmsplugin.tool.client import ask_to_refresh, new_proof_id
+from kmsplugin.tool.client import DaemonClient, ask_to_refresh, new_proof_id
 from kmsplugin.tool.keys.admin import KeyAdmin
 from kmsplugin.tool.keys.local import LocalAdmin
 from kmsplugin.tool.keys.recovery import read_keys
 from kmsplugin.tool.output import counted
+
+if TYPE_CHECKING:
+    from kmsplugin.tool.keys.vault import VaultThroughDaemon
 
 T = TypeVar("T")
 _TIMEOUT = 10.0
@@ -49,6 +53,26 @@ def rejected_pins(config: Config) -> RejectedPins:
     """The PINs that the running daemon has seen rejected, which a command must not try again."""
     report = ask_to_refresh(config.address) if any(isinstance(each, Pkcs11Config) for each in config.backend) else None
     return RejectedPins(report.rejected_pin_files if isinstance(report, Report) else ())
+
+
+def through_daemon(config: Config, backend: BackendConfig) -> "VaultThroughDaemon | None":
+    """For a backend that would have to log in with the credential of the daemon that runs."""
+    if not (isinstance(backend, VaultConfig) and isinstance(backend.auth, LoginAuth)):
+        return None
+    from kmsplugin.tool.keys.vault import VaultThroughDaemon
+
+    daemon = DaemonClient(config.address)
+    report = daemon.running(backend)
+    return VaultThroughDaemon(backend, daemon, report) if report else None
+
+
+def daemon_with_same_backends(config: Config) -> DaemonClient | None:
+    """The running daemon, if it can open stored values in place of a command that would have to ask Vault."""
+    if not any(isinstance(backend, VaultConfig) for backend in config.backend):
+        return None
+    report = ask_to_refresh(config.address)
+    running = [each.settings_digest for each in report.backends if not each.lent] if isinstance(report, Report) else []
+    return DaemonClient(config.address) if running == list(map(settings_digest, config.backend)) else None
 
 
 def open_admin(
@@ -76,6 +100,8 @@ def opened_admin(config: Config, token_file: Path | None, number: int = 1) -> co
             "and `kmsplugin check --next-config` says when it can be removed"
         )
     if isinstance(backend, VaultConfig):
+        if not (token_file or backend.operator_auth) and (served := through_daemon(config, backend)):
+            return contextlib.closing(served)
         backend = replace(backend, auth=TokenAuth(token_file) if token_file else backend.operator_auth or backend.auth)
     elif token_file is not None:
         raise ConfigError(f"--token-file is for a Vault backend, and this one is {backend_name(backend)}")

@@ -80,7 +80,8 @@ def test_it_renews_and_logs_in_ahead_of_time_with_no_call_and_no_refresh_due(plu
     auth = approle(transit, folder, token_ttl="4s", **token)
     plugin.configure(transit.backend(address=relay.url, auth=auth), refresh_interval="1h").start()
     wait_until(lambda: relay.count("/login") >= 2)
-    wait_until(lambda: relay.count("/revoke-self"))
+    if "token_max_ttl" in token:  # A batch token cannot be revoked.
+        wait_until(lambda: relay.count("/revoke-self"))
     assert (relay.count("/renew-self") > 0) == ("token_max_ttl" in token)
     # Each refresh reads the key and unwraps once, so a read that met a dead token would show as an extra one. The
     # start unwraps once more, to see that Vault checks associated data.

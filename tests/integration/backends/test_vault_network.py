@@ -1,6 +1,7 @@
 """What lies between the daemon and a healthy Vault: balancers, firewalls, gateways and proxies."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -15,6 +16,7 @@ from tests.harness.pki import Authority
 from tests.harness.plugin import COMMAND, DEK, decrypt_request, healthz, save_secret
 from tests.harness.processes import free_port, run, tool, unshare, wait_until
 from tests.harness.vault import TransitKey
+from tests.integration.backends.conftest import MOVED
 from tests.integration.backends.test_vault_login import approle
 
 
@@ -167,3 +169,40 @@ def test_a_forward_proxy_carries_the_calls_and_is_named_without_its_password(plu
 )
 def test_a_wrong_setting_is_named(plugin, transit, settings, cause):
     assert cause in plugin.configure(transit.backend(**settings)).run("serve", code=2).stderr
+
+
+def test_a_redirect_whose_location_is_relative_is_followed(plugin, transit, front):
+    front.intercept = lambda path, _: not path.startswith(MOVED) and (307, f"{MOVED}{path}".encode())
+    assert vault_command_works(transit, front.url) and healthz(plugin, transit.backend(address=front.url)) == "ok"
+
+
+def test_a_gateway_that_fails_every_second_request_fails_no_call(plugin, transit, front, folder):
+    numbers = itertools.count()
+    front.intercept = lambda *_: next(numbers) % 2 == 0 and (503, b"<html>no healthy upstream</html>")
+    backend = transit.backend(address=front.url, auth=approle(transit, folder))
+    plugin.configure(backend, cache={"size": 0}, refresh_interval="1h").start()
+    assert [plugin.decrypt(plugin.encrypt(timeout=3), timeout=3) for _ in range(5)] == [DEK] * 5
+    assert {line["state"] for line in plugin.logs("state")} == {"ok"}
+    assert plugin.json("key", "rotate", *transit.operator())["key"]["version"] == 2
+
+
+@pytest.mark.parametrize(
+    "answer", [(403, ["permission denied"]), (403, ["invalid token"]), (412, ["index not present"])]
+)
+def test_a_standby_that_does_not_know_a_new_token_yet_costs_no_second_login(plugin, transit, front, folder, answer):
+    logins, refusals = [], [(answer[0], json.dumps({"errors": answer[1]}).encode())] * 4
+    front.intercept = lambda path, _: logins.append(path) if path.endswith("/login") else refusals and refusals.pop()
+    plugin.configure(transit.backend(address=front.url, auth=approle(transit, folder))).run("key", "list")
+    assert len(logins) == 1 and not refusals
+
+
+def test_the_login_and_the_key_may_be_in_different_namespaces(plugin, transit, front, folder):
+    namespaces = {}
+    front.intercept = lambda path, _: namespaces.update({path: front.request.headers["X-Vault-Namespace"]})
+    auth = approle(transit, folder) | {"namespace": "admin"}
+    assert plugin.configure(transit.backend(address=front.url, namespace="admin/team", auth=auth)).start().stop() == 0
+    assert {(path.startswith("/v1/auth/"), each) for path, each in namespaces.items()} == {
+        (True, "admin"),
+        (False, "admin/team"),
+    }
+    assert "/v1/auth/token/revoke-self" in namespaces

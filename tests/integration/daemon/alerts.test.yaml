@@ -16,6 +16,8 @@ tests:
       - {series: 'kmsplugin_active_key_age_seconds{job="kmsplugin",instance="overdue"}', values: 8400000x60}
       - {series: 'kmsplugin_missing_key_ids{job="kmsplugin",instance="lost"}', values: 1x60}
       - {series: 'kmsplugin_missing_key_ids{job="kmsplugin",instance="well"}', values: 0x60}
+      - {series: 'kmsplugin_credential_running_out{job="kmsplugin",instance="old"}', values: 1x60}
+      - {series: 'kmsplugin_credential_running_out{job="kmsplugin",instance="well"}', values: 0x60}
       - {series: 'kmsplugin_warnings{job="kmsplugin",instance="lost"}', values: 1x60}
       - {series: 'kmsplugin_credential_expiry_timestamp_seconds{job="kmsplugin",instance="old"}', values: 3600x60}
       - {series: 'kmsplugin_credential_expiry_timestamp_seconds{job="kmsplugin",instance="well"}', values: 600+60x60}
@@ -23,6 +25,7 @@ tests:
       - expr: count by (alertname, instance) (ALERTS{alertstate="firing"})
         eval_time: 55m
         exp_samples:
+          - {labels: '{alertname="KmspluginSecretIdRunningOut",instance="old"}', value: 1}
           - {labels: '{alertname="KmspluginDown",instance="down"}', value: 1}
           - {labels: '{alertname="KmspluginFailed",instance="shut"}', value: 1}
           - {labels: '{alertname="KmspluginDegraded",instance="outage"}', value: 1}

@@ -38,7 +38,7 @@ def test_a_proof_asks_once_for_each_dek_or_kek_version(plugin, transit, relay, e
         assert result["deks"] == DEKS and not any(row["unopenable"] for row in result["resources"])
         # A refresh and a new login each try the key, with up to two decrypts.
         assert 2 <= relay.count("/decrypt/") - before <= (2 if hierarchy else DEKS) + 3
-    assert sum(line["method"] == "Prove" for line in plugin.logs("call")) == DEKS
+    assert sum(line["method"] == "Prove" for line in plugin.logs("call")) == 2 * DEKS
 
     # The next proof takes nothing from the last one.
     transit.vault.write(f"{transit.path}/config", min_decryption_version=2)

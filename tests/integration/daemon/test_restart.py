@@ -27,7 +27,7 @@ def test_a_config_that_was_changed_and_not_loaded_fails_every_proof(daemon, tran
     assert not daemon.json("status")["warnings"]
 
 
-def test_it_finds_an_expired_secret_id_by_itself_and_tries_it_only_once(plugin, transit, vault, relay, etcd, folder):
+def test_it_finds_an_expired_secret_id_by_itself_and_never_tries_it(plugin, transit, vault, relay, etcd, folder):
     auth = approle(transit, folder)
     plugin.configure(transit.backend(address=relay.url, auth=auth), restart_check_interval="300ms")
     etcd.store(
@@ -38,11 +38,11 @@ def test_it_finds_an_expired_secret_id_by_itself_and_tries_it_only_once(plugin, 
     vault.write(f"{role}/secret-id/destroy", secret_id=auth["secret_id_file"].read_text().strip())
     wait_until(lambda: plugin.metrics()["kmsplugin_restart_problem",])
     logins, status = relay.count("/login"), plugin.json("status")
-    assert status["state"] == "ok" and "Vault rejected the login" in status["warnings"][0]
+    assert status["state"] == "ok" and "Vault would reject the login" in status["restart_problem"]
     for _ in range(6):
         assert "after a restart, the daemon could not use vault:" in plugin.run("verify", *etcd.flags, code=1).stdout
     plugin.run("package", "may-restart", code=1)
-    assert relay.count("/login") == logins
+    assert relay.count("/login") == logins == 1
     save_secret(auth["secret_id_file"], vault.write(f"{role}/secret-id")["data"]["secret_id"])
     wait_until(lambda: not plugin.metrics()["kmsplugin_restart_problem",])
     plugin.run("verify", *etcd.flags)
@@ -127,7 +127,8 @@ def test_a_key_that_was_lent_passes_no_proof_and_a_refused_loan_is_forgotten(dae
     assert not client.reload([other.keyring.read_text()]).reload_problem and daemon.decrypt(wrapped) == DEK
     (file := daemon.folder / "file.yaml").write_text(daemon.run("encryption-config").stdout)
     for command in (("doctor",), ("check", "--next-encryption-config", file)):
-        assert "only lent" in daemon.run(*command, *etcd.flags, "--encryption-config", file, code=1).stdout
+        said = daemon.run(*command, *etcd.flags, "--encryption-config", file, code=1, off_node=True).stdout
+        assert "only lent" in said
 
     assert "both list" in client.reload([daemon.keyring.read_text()]).reload_problem
     daemon.hang_up()

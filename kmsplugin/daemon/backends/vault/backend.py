@@ -4,20 +4,20 @@ import base64
 import shlex
 import time
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from typing import Annotated, TypeVar
 
-from hvac.api.secrets_engines import Transit
-from hvac.api.system_backend import Capabilities
+import msgspec
 from msgspec import Meta, Struct
 
-from kmsplugin.daemon.backends.vault.connection import Adapter, Connection
+from kmsplugin.daemon.backends.logins import Logins
+from kmsplugin.daemon.backends.vault.connection import Call, Connection
 from kmsplugin.daemon.backends.vault.login import Login
 from kmsplugin.daemon.backends.vault.reply import Reply
-from kmsplugin.daemon.config.schema import VaultConfig
+from kmsplugin.daemon.config.schema import AgentAuth, VaultConfig
 from kmsplugin.daemon.core.backend import Kek, Listing
-from kmsplugin.daemon.errors import BadCiphertext, NoWritingKey, Unavailable, UnknownKey, printable
+from kmsplugin.daemon.errors import BadCiphertext, Busy, Denied, NoWritingKey, Unavailable, UnknownKey, printable
 from kmsplugin.daemon.formats import aead, keyid
 from kmsplugin.daemon.formats.envelope import WrappedDek
 
@@ -53,6 +53,16 @@ class TransitKey(Struct):
     exportable: bool = False
     allow_plaintext_backup: bool = False
     deletion_allowed: bool = False
+    imported_key: bool = False
+    imported_key_allow_rotation: bool = False
+
+
+class Description(Struct):
+    """What the daemon tells a command that would otherwise have to log in."""
+
+    key: TransitKey | None
+    rights: dict[str, set[str]] | None  # The token's, by path. None if it may not list them.
+    secret_id_is_hidden: bool
 
 
 class _Encrypted(Struct):
@@ -80,7 +90,8 @@ class VaultBackend:
     shared = True
     revocable = True
 
-    def __init__(self, config: VaultConfig) -> None:
+    def __init__(self, config: VaultConfig, logins: Logins | None = None, borrowed: Login | None = None) -> None:
+        """With a `borrowed` login, it uses the token of a backend that runs, and does not log in."""
         self.name = keyid.backend_name("vault", config.key)
         self.timeout = float(config.timeout)
         self.max_calls = config.max_calls
@@ -89,14 +100,16 @@ class VaultBackend:
         self._key = config.key
         self._mount = config.mount.strip("/")
         self._connection = Connection(config)
-        self._login = Login(self._connection, config.auth)
-        self._transit = Transit(Adapter(self._login.send))
+        self._owns_login = borrowed is None
+        self.login = borrowed
+        if borrowed is None and not isinstance(config.auth, AgentAuth):
+            self.login = Login(self._connection, config.auth, logins or Logins())
         self._which = {"name": self._key, "mount_point": self._mount}
         self._checks_aad = False
         self._retired = range(0)
         self._listed: frozenset[str] = frozenset()
         # Whether the token may make a key, and when and of which token that was learnt. None until a wrap needs it.
-        self._rights: tuple[bool, float, int] | None = None
+        self._rights: tuple[bool, float, object] | None = None
 
     def list_keys(self) -> Listing:
         key = self._read_key()
@@ -115,8 +128,14 @@ class VaultBackend:
         self._retired = range(max(1, key.min_available_version), key.min_decryption_version) if key else range(0)
         if self._rights is not None:
             self._may_make_keys()  # Kept fresh here, so that no Encrypt pays for it.
-        return Listing(
-            keks, writer, self._login.expires, self._login.due_in, may_lag=_STANDBY_LAG, retired=self._retired
+        listing = Listing(keks, writer, may_lag=_STANDBY_LAG, retired=self._retired)
+        if (login := self.login) is None:
+            return listing
+        return replace(
+            listing,
+            credential_warning=login.secret_id.warning() if login.secret_id else "",
+            credential_expires=login.expires,
+            refresh_within=login.due_in,
         )
 
     def wrap(self, kek: Kek, plaintext: bytes, aad: bytes) -> bytes:
@@ -127,13 +146,13 @@ class VaultBackend:
             if kek.id not in self._listed and kek.version <= listing.require_active().version:
                 raise UnknownKey(f"Vault no longer has {kek.id}")
         # `type` is read only to make a key, which this value makes fail, even if the policy has just been widened.
-        reply = self._transit.encrypt_data(
-            plaintext=_encode(plaintext),
-            associated_data=_encode(aad),
-            key_version=kek.version,
-            type="none",
-            **self._which,
-        )
+        fields = {
+            "plaintext": _encode(plaintext),
+            "associated_data": _encode(aad),
+            "key_version": kek.version,
+            "type": "none",
+        }
+        reply = self._send(lambda client: client.secrets.transit.encrypt_data(**fields, **self._which))
         if reply.status == 403:
             self.list_keys().require_active()  # With no right to make one, a missing key is a denial too.
         if reply.status == 400 and any(text in reply.errors for text in _NO_KEY_TO_ENCRYPT):
@@ -150,17 +169,18 @@ class VaultBackend:
 
     def unwrap_many(self, items: Sequence[tuple[Kek, bytes, bytes]]) -> list[bytes] | None:
         # A policy may forbid batches, so a 403 is no reason to log in again.
-        transit = Transit(Adapter(partial(self._login.send, optional=True)))
-        reply = transit.decrypt_data(batch_input=[_to_decrypt(*item) for item in items], **self._which)
+        batch = [_to_decrypt(*item) for item in items]
+        reply = self._send(
+            lambda client: client.secrets.transit.decrypt_data(batch_input=batch, **self._which), optional=True
+        )
         if reply.transient:
             raise reply.failure(f"update {self._path('decrypt')}")
         results = [each.plaintext for each in reply.part("data", _Batch).batch_results] if reply.ok else []
         return results if len(results) == len(items) and all(results) else None
 
     def derive(self, kek: Kek) -> bytes:
-        reply = self._transit.generate_hmac(
-            hash_input=_encode(_DERIVE_INPUT), key_version=kek.version, algorithm="sha2-256", **self._which
-        )
+        fields = {"hash_input": _encode(_DERIVE_INPUT), "key_version": kek.version, "algorithm": "sha2-256"}
+        reply = self._send(lambda client: client.secrets.transit.generate_hmac(**fields, **self._which))
         return _versioned(self._data(reply, "hmac", _Digest).hmac, kek)
 
     def claim(self, wrapped: WrappedDek, keys: Collection[Kek]) -> Kek | None:
@@ -180,12 +200,37 @@ class VaultBackend:
     def open_foreign(self, kek: Kek, wrapped: WrappedDek) -> bytes:
         return self._decrypt(wrapped.ciphertext.decode("ascii"))
 
+    def describe(self) -> bytes:
+        return msgspec.json.encode(self._description())
+
     def close(self) -> None:
-        self._login.close()
-        self._connection.close()
+        if self.login and self._owns_login:
+            self.login.close()
+
+    def _description(self) -> Description:
+        key_path = self._path("keys")
+        paths = [key_path, f"{key_path}/config", f"{key_path}/trim", self._path("encrypt"), self._path("hmac")]
+        secret_id = self.login.secret_id if self.login else None
+        return Description(self._read_key(), self._rights_to(paths), bool(secret_id and secret_id.is_hidden()))
+
+    def _send(self, call: Call, *, optional: bool = False, repeatable: bool = True) -> Reply:
+        """A 403 is an ordinary answer if the right to the call is `optional`."""
+        if self.login:
+            return self.login.send(self._connection, call, optional=optional, repeatable=repeatable)
+        reply = self._connection.send(call, "", repeatable=repeatable)
+        if reply.token_is_dead:
+            raise Busy("the token of Vault Agent or Proxy is expired or revoked; if it gets no new one, restart it")
+        if reply.status == 403 and not optional:
+            raise Denied(
+                f"denied: no right to use the key {self._key}; check that Vault Agent or Proxy has logged in, "
+                "has use_auto_auth_token set, and has our policy"
+            )
+        return reply
 
     def _decrypt(self, ciphertext: str, **fields: str) -> bytes:
-        reply = self._transit.decrypt_data(ciphertext=ciphertext, **fields, **self._which)
+        reply = self._send(
+            lambda client: client.secrets.transit.decrypt_data(ciphertext=ciphertext, **fields, **self._which)
+        )
         if reply.status == 400 and any(text in reply.errors for text in _NO_KEY):
             raise UnknownKey(f"Vault no longer has this version of {self._key} ({reply.errors})")
         if reply.status == 400 and any(text in reply.errors for text in _BAD_DATA):
@@ -202,19 +247,20 @@ class VaultBackend:
 
     def _may_make_keys(self) -> bool:
         """True when in doubt."""
-        known, now = self._rights, time.monotonic()
-        if known is None or now - known[1] > _RIGHTS_TRUSTED or known[2] != self._login.tokens:
-            rights = self._rights_to([self._path("encrypt")])
-            known = self._rights = not rights or bool(rights[0] & {"create", "root"}), now, self._login.tokens
+        known, now, path = self._rights, time.monotonic(), self._path("encrypt")
+        token = self.login.token if self.login else None
+        if known is None or now - known[1] > _RIGHTS_TRUSTED or known[2] is not token:
+            rights = self._rights_to([path])
+            known = self._rights = not rights or bool(rights[path] & {"create", "root"}), now, token
         return known[0]
 
-    def _rights_to(self, paths: list[str]) -> list[set[str]] | None:
-        reply = Capabilities(Adapter(partial(self._login.send, optional=True))).get_capabilities(paths)
-        rights = reply.part("data", dict[str, list[str]]) if reply.ok else {}
-        return [set(rights[path]) for path in paths] if rights.keys() >= set(paths) else None
+    def _rights_to(self, paths: list[str]) -> dict[str, set[str]] | None:
+        reply = self._send(lambda client: client.sys.get_capabilities(paths), optional=True)
+        rights = reply.part("data", dict[str, set[str]]) if reply.ok else {}
+        return rights if rights.keys() >= set(paths) else None
 
     def _read_key(self) -> TransitKey | None:
-        reply = self._transit.read_key(**self._which)
+        reply = self._send(lambda client: client.secrets.transit.read_key(**self._which))
         if reply.status == 404 and not reply.errors:
             return None
         key = self._data(reply, "keys", TransitKey, "read")

@@ -1,12 +1,19 @@
 """What Vault answered, and what that means. No error here holds a secret or a control code."""
 
+import http.client
 import re
-from collections.abc import Mapping
+import ssl
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import msgspec
+import requests
+import urllib3
 
+from kmsplugin.daemon import tls
+from kmsplugin.daemon.backends.vault.session import PlainRedirect
+from kmsplugin.daemon.config.schema import VaultConfig
 from kmsplugin.daemon.errors import Busy, Denied, Unavailable, printable
 
 T = TypeVar("T")
@@ -15,7 +22,35 @@ _COME_BACK_LATER = {412, 429}
 # An election, a fault in Vault's storage, or a proxy between two leaders.
 _SERVER_ERRORS = {500, 502, 504}
 # Some versions of Vault reject a login with a 500, and each try counts towards a lockout.
-_WRONG_CREDENTIAL = re.compile("invalid (username|password|role|secret|credential|certificate)", re.IGNORECASE)
+_WRONG_CREDENTIAL = re.compile("invalid (username|password|role|secret|credential|certificate)|x509:", re.IGNORECASE)
+_MAX_BYTES = 8 << 20
+
+
+@dataclass
+class NoReply(Exception):
+    """Why one server gave no answer."""
+
+    cause: str
+    sent: bool = True  # Whether Vault may have got the request.
+    redirected: bool = False  # The server has answered, and the leader that it named has not.
+
+    @classmethod
+    def of(cls, error: BaseException, url: str, name: str, seconds: float, config: VaultConfig) -> "NoReply":
+        """Never quotes an exception of requests, which may hold a token."""
+        if isinstance(error, PlainRedirect):
+            return cls(f"{name} redirects to plain HTTP; correct Vault's api_addr", sent=False)
+        if isinstance(error, requests.TooManyRedirects | ValueError):
+            return cls(f"{name} redirects again and again, or to no usable address", sent=False, redirected=True)
+        asked = urlsplit(getattr(getattr(error, "request", None), "url", url))
+        if redirected := asked.netloc.lower() != urlsplit(url).netloc.lower():
+            name = printable(f"{asked.scheme}://{asked.netloc}"[:200])
+        sent = True
+        while isinstance(error, requests.RequestException | urllib3.exceptions.HTTPError):
+            sent &= not isinstance(error, urllib3.exceptions.MaxRetryError)  # Only a failure to connect is tried again.
+            if (inner := error.__cause__ or error.__context__) is None:
+                break
+            error = inner
+        return cls(_network_cause(error, name, seconds, config), sent, redirected)
 
 
 @dataclass(frozen=True)
@@ -26,12 +61,16 @@ class Reply:
     errors: str
     body: dict[str, Any] = field(repr=False)
     server: str
-    redirect: str | None = None
+    cached: bool = False  # Vault Proxy has answered from its cache.
 
     @classmethod
-    def of(cls, status: int, headers: Mapping[str, str], data: bytes, server: str) -> "Reply":
-        if status in (301, 302, 307, 308):
-            return cls(status, "", {}, server, headers.get("Location", ""))
+    def read(cls, response: requests.Response, server: str, config: VaultConfig) -> "Reply":
+        status, headers, data = response.status_code, response.headers, bytearray()
+        with response:
+            for chunk in response.iter_content(1 << 16):
+                data += chunk
+                if len(data) > _MAX_BYTES:
+                    raise NoReply(f"the answer from {server} is over {_MAX_BYTES >> 20} MiB")
         try:
             body = msgspec.json.decode(data) if status != 204 else {"errors": []}
         except (ValueError, RecursionError):
@@ -40,9 +79,9 @@ class Reply:
             # A gateway's 404 must never pass for a deleted key. Its page may repeat our request, so it is dropped.
             sender = f" from {printable(name[:40])}" if (name := headers.get("Server")) else ""
             kept = status if status in _COME_BACK_LATER | _SERVER_ERRORS else 0
-            return cls(kept, f"HTTP {status}{sender}, {_gateway_cause(status, data[:1000])}", {}, server)
+            return cls(kept, f"HTTP {status}{sender}, {_gateway_cause(status, bytes(data[:1000]), config)}", {}, server)
         if not (listed := body.get("errors")):
-            return cls(status, "", body, server)
+            return cls(status, "", body, server, headers.get("X-Cache") == "HIT")
         errors = " ".join(" ".join(map(str, listed if isinstance(listed, list) else [listed])).split())
         return cls(status, printable(errors.removeprefix("1 error occurred: * ")[:300]), body, server)
 
@@ -65,6 +104,10 @@ class Reply:
         return self.status == 0 or (self.status >= 500 and not _WRONG_CREDENTIAL.search(self.errors))
 
     @property
+    def token_is_dead(self) -> bool:
+        return self.status == 403 and "invalid token" in self.errors
+
+    @property
     def rejects_login(self) -> bool:
         """Whether, as the answer to a login, it says that the credential is wrong."""
         return self.status in (400, 401, 403, 500) and not self.wrong_node
@@ -77,10 +120,13 @@ class Reply:
             raise Unavailable(f"Vault's answer is not as expected, at {printable(name + place[:100])}") from None
 
     def failure(self, doing: str) -> Unavailable:
+        if self.token_is_dead:
+            return Denied("denied: the token is expired, revoked, used up or unknown to Vault")
         if self.status == 403:
-            if "invalid token" in self.errors:
-                return Denied("denied: the token is expired, revoked or unknown to Vault")
-            return Denied(f"denied: the token may not {doing}; see its policy")
+            return Denied(
+                f"denied: the token may not {doing}; its policy lacks that right, or the token is bound to other "
+                "addresses, or its entity is disabled"
+            )
         if self.status == 503 and "sealed" in self.errors:
             return Unavailable(f"Vault is sealed at {self.server}")
         if self.status == 404 and "no handler for route" in self.errors:
@@ -90,11 +136,37 @@ class Reply:
         )
 
 
-def _gateway_cause(status: int, page: bytes) -> str:
+def _network_cause(error: BaseException, name: str, seconds: float, config: VaultConfig) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        if "expired" in error.verify_message or "not yet valid" in error.verify_message:
+            return f"the certificate at {name} is out of date ({error.verify_message})"
+        setting = "tls_server_name" if "mismatch" in error.verify_message else "ca_file"
+        return f"untrusted certificate at {name} ({error.verify_message}); check {setting}"
+    if isinstance(error, TimeoutError):
+        return f"no answer from {name} in {round(seconds, 1):g}s"
+    if isinstance(error, ssl.SSLError):
+        ours = re.search("ALERT_.*(CERTIFICATE|UNKNOWN_CA)", error.reason or "")
+        advice = _about_our_certificate(config) if ours else "check the scheme and the certificate files"
+        return f"TLS with {name} failed ({error.reason}); {advice}"
+    if isinstance(error, http.client.RemoteDisconnected | http.client.IncompleteRead):
+        return f"cannot reach {name}: the connection was closed before the answer was whole"
+    if isinstance(error, OSError) and not isinstance(error, requests.RequestException):
+        return f"cannot reach {name}: {printable(error.strerror or str(error)[:100])}"
+    return f"cannot reach {name}: the answer is not HTTP"
+
+
+def _about_our_certificate(config: VaultConfig) -> str:
+    for setting, file in config.client_pair.items():
+        if problem := tls.out_of_date(tls.Pem.read(file, setting, Unavailable)):
+            return problem
+    return "check client_cert_file"
+
+
+def _gateway_cause(status: int, page: bytes, config: VaultConfig) -> str:
     if re.search(b"HTTP request (to an HTTPS server|was sent to HTTPS)", page):
         return "the server wants https://"
     if b"SSL certificate" in page or status in (495, 496):
-        return "the gateway wants another client certificate; check client_cert_file"
+        return f"the gateway wants another client certificate; {_about_our_certificate(config)}"
     if status in (401, 403):
         return "the answer is not Vault's; check the address, header_files and client_cert_file"
     if status in (502, 503, 504):

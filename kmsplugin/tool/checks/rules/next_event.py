@@ -40,7 +40,8 @@ def of_restart(facts: Facts) -> Iterator[Finding]:
                 f"after a restart, the daemon {'could' if certain else 'might'} not use {backend.name}: {backend.cause}"
             )
             repair = "fix that cause" if backend.name == "local" else "put a working credential in the backend's file"
-            fix = repair if backend.state == "failed" else "reload the daemon"
+            untried = "run `kmsplugin check`" if backend.name.startswith("vault:") else "reload the daemon"
+            fix = repair if backend.state == "failed" else untried
             yield Finding("failed" if certain else "unproven", "opens", message, f"{fix}, and {_DO_NOT_RESTART}")
 
 

@@ -70,7 +70,7 @@ def of_apiservers(facts: Facts) -> Iterator[Finding]:
 def api_fix(facts: Facts, rights: str) -> str:
     if facts.api_down:
         return "wait for the apiserver or start it, or give a --kubeconfig that reaches it"
-    return f"give a --kubeconfig with the rights in {rights}"
+    return facts.api_remedy or f"give a --kubeconfig with the rights in {rights}"
 
 
 def shows_keys(server: Apiserver) -> bool:
