@@ -1,5 +1,6 @@
 """Results go to standard output, as text or as one JSON object. Everything else goes to standard error."""
 
+import json
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -15,8 +16,9 @@ T = TypeVar("T")
 
 
 def print_json(result: object, *, ok: bool) -> None:
-    fields = {"ok": ok, **msgspec.to_builtins(result)}
-    click.echo(msgspec.json.format(msgspec.json.encode(fields)).decode())
+    """In ASCII, so that a control or direction code in an object's name cannot steer a terminal."""
+    fields = msgspec.json.decode(msgspec.json.encode(result))
+    click.echo(json.dumps({"ok": ok, **fields}, indent=2))
 
 
 def say(text: str) -> None:

@@ -212,3 +212,11 @@ def test_names_from_etcd_cannot_steer_the_terminal(daemon, etcd):
     etcd.put("/registry/secrets/a/\x1b[2Jname", b"k8s:enc:\x1b[31m:v1:x:")
     text = daemon.run("verify", *etcd.flags, code=1).stdout
     assert "\x1b" not in text and "a/\\x1b[2Jname" in text
+
+
+def test_names_from_etcd_cannot_steer_the_terminal_in_json(daemon, etcd, folder):
+    name = "\x9b2J\u202ename"
+    etcd.put(f"/registry/secrets/a/{name}", b"{}")
+    etcd.ctl("snapshot", "save", folder / "backup")
+    text = cli("snapshot", "list", folder / "backup", "--json").stdout
+    assert text.isascii() and name in json.dumps(json.loads(text), ensure_ascii=False)
