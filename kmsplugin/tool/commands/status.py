@@ -6,7 +6,7 @@ from dataclasses import replace
 import click
 
 from kmsplugin.daemon.config.load import ConfigSource
-from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.core.report import BackendReport, Report
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.client import daemon_of, version_mismatch
 from kmsplugin.tool.commands.options import command, json_option
@@ -35,15 +35,14 @@ def status(source: ConfigSource, live: bool, as_json: bool) -> int:
 
 
 def _lines(report: Report) -> Iterator[tuple[str, str]]:
+    if caution := _caution(report):
+        yield "caution", caution
     yield "state", report.state
     yield "key id", report.key_id or "none"
     for backend in report.backends:
-        role = "encrypts new data" if backend.writes else "only decrypts"
-        yield "backend", f"{backend.name} is {backend.state}, has {counted(len(backend.keys), 'key')}, and {role}"
+        yield "backend", _about(backend)
         if backend.cause:
             yield "  cause", backend.cause
-        if backend.only_in_memory:
-            yield "  caution", "do not restart the daemon: it still serves these keys, and may hold the last copy"
         if backend.grace_left_seconds:
             yield "  grace", f"its cached DEKs are served for another {format_duration(backend.grace_left_seconds)}"
         if backend.credential_expires:
@@ -51,3 +50,22 @@ def _lines(report: Report) -> Iterator[tuple[str, str]]:
     cache = report.cache
     yield "cache", f"{cache.entries} of {cache.size} DEKs, {cache.hits} hits, {cache.misses} misses"
     yield from (("warning", warning) for warning in report.warnings)
+
+
+def _caution(report: Report) -> str:
+    """What a restart would cost now. An operator must read this before anything else."""
+    if any(backend.only_in_memory for backend in report.backends):
+        return "do not restart the daemon: it still serves these keys, and may hold the last copy"
+    if not any(backend.writes and backend.grace_left_seconds for backend in report.backends):
+        return ""
+    what = "the daemon" if report.key_hierarchy else "the apiserver or the daemon"
+    return f"restarting {what} now takes this node down, until the backend is back"
+
+
+def _about(backend: BackendReport) -> str:
+    keys = counted(len(backend.keys), "key")
+    if backend.state == "ok":
+        return f"{backend.name} is ok, has {keys}, and {'encrypts new data' if backend.writes else 'only decrypts'}"
+    state = "has failed" if backend.state == "failed" else "is degraded"
+    role = "the backend for new data" if backend.writes else "a backend for old data only"
+    return f"{backend.name}, {role}, {state}" + (f"; it last listed {keys}" if backend.keys else "")

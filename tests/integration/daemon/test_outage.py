@@ -45,7 +45,9 @@ def test_memory_serves_for_the_grace_then_it_fails_closed_then_it_recovers(plugi
         assert code == "UNAVAILABLE" and outage.cause in cause
     report = plugin.json("status")
     assert report["state"] == "degraded" and 3400 < report["backends"][0]["grace_left_seconds"] < 3600
-    assert "are served for another" in plugin.run("status").stdout
+    said = plugin.run("status").stdout
+    assert "are served for another" in said and "the backend for new data, is degraded; it last listed 1 key" in said
+    assert said.startswith("caution   restarting the apiserver or the daemon now takes this node down")
 
     plugin.reload(outage_grace="1s")
     status = plugin.wait_for(lambda status: status.healthz != "ok")
