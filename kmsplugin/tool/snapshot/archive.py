@@ -5,6 +5,8 @@ A snapshot is read out of order, so a packed one is unpacked first. That file ha
 
 import bz2
 import contextlib
+import errno
+import functools
 import gzip
 import io
 import lzma
@@ -34,14 +36,26 @@ _HEAD, _CHUNK = 128 << 10, 1 << 20
 # A database file may be longer than its header says, since it is grown in steps. A tar has headers and padding.
 _DATABASE_SLACK, _TAR_SLACK = 256 << 20, 16 << 20
 _ZIP, _TAR_BLOCK = b"PK\x03\x04", 512
+# `zstd --long` needs a window of up to 2 GiB, of which no more is used than the backup is long.
+_open_zstd = functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
 _COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
-    b"\x28\xb5\x2f\xfd": zstd.open,
-    b"\x50\x2a\x4d\x18": zstd.open,  # pzstd begins with a frame that holds no data.
+    b"\x28\xb5\x2f\xfd": _open_zstd,
+    b"\x50\x2a\x4d\x18": _open_zstd,  # pzstd begins with a frame that holds no data.
     b"\xfd7zXZ": lzma.open,
     b"BZh": bz2.open,
 }
-_DAMAGE = (zlib.error, lzma.LZMAError, zstd.ZstdError, tarfile.TarError, zipfile.BadZipFile, ValueError, RecursionError)
+_DAMAGE = (
+    zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    NotImplementedError,  # zipfile's, for a version or a flag that it does not know.
+    OverflowError,
+    ValueError,
+    RecursionError,
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +104,8 @@ class _Search(contextlib.ExitStack):
 
         for folder, _, names in sorted(os.walk(top, onerror=refuse)):
             for path in (Path(folder, name) for name in sorted(names)):
-                if path.is_file():
+                # A link such as latest.db is no second backup if its target is in the folder too.
+                if path.is_file() and not (path.is_symlink() and top.resolve() in path.resolve().parents):
                     self._count(0)
                     self.file(path.open("rb"), str(path), path)
 
@@ -184,7 +199,8 @@ def found_in(path: Path) -> Iterator[Database]:
         except EOFError:
             raise BadSnapshot("is cut short: it ends in the middle of its packed data") from None
         except (*_DAMAGE, OSError) as error:
-            if isinstance(error, OSError) and error.errno:  # gzip and bz2 report damage with no errno.
+            # gzip and bz2 report damage with no errno, and a zip's wrong offset makes a seek invalid.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise
             raise BadSnapshot("is cut short or altered: it cannot be unpacked") from None
         if search.first is None:

@@ -37,7 +37,10 @@ class EtcdFile:
             raise BadSnapshot("is cut short, or has something added: it does not end where a page does")
         self.caveats: tuple[str, ...] = ()
         if not self._has_digest:
-            self.caveats += ("it has no checksum, so a change to a plaintext or aescbc value would not show",)
+            self.caveats += (
+                "it has no checksum, so a change to a plaintext or aescbc value would not show",
+                "etcd restores its database only with `snapshot restore --skip-hash-check`",
+            )
             self.caveats += (
                 () if self._bolt.both_headers else ("one header is damaged, so its last writes may be missing",)
             )

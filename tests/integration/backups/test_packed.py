@@ -3,9 +3,11 @@
 import contextlib
 import gzip
 import io
+import itertools
 import json
 import os
 import random
+import re
 import signal
 import sqlite3
 import subprocess
@@ -20,15 +22,16 @@ from kmsplugin.tool.snapshot.reader import open_snapshot
 from tests.harness.cluster import follow
 from tests.harness.kube import CONFIGMAPS, contents
 from tests.harness.plugin import COMMAND, cli
-from tests.harness.processes import run, tool, unshare, wait_until
+from tests.harness.processes import find, run, tool, unshare, wait_until
 from tests.harness.providers import document, kms
-from tests.integration.backups.test_files import backup, current, problem  # noqa: F401
+from tests.integration.backups.test_files import backup, current, problem, zipped  # noqa: F401
 from tests.integration.backups.test_restore import shell
 from tests.integration.cluster.test_apiserver import config_for
 
 PACKINGS = [
     "gzip -c backup",
     "zstd -c backup",
+    "zstd -c --long=30 < backup",
     "pzstd -qc backup",
     "xz -0c backup",
     "bzip2 -c backup",
@@ -70,6 +73,36 @@ def test_any_file_of_a_command_may_be_a_pipe(backup, daemon, etcd, folder):  # n
         f" --cert <(cat {etcd.cert}) --key <(cat {etcd.key}) --encryption-config <(cat file.yaml)",
     ):
         assert "OK: " in shell(script, folder)
+
+
+def test_a_config_to_migrate_to_cannot_be_a_pipe_and_is_told_so(daemon):
+    done = daemon.run("migrate", "--to", "/dev/stdin", input=daemon.config.read_text(), code=2)
+    assert "--to cannot take a pipe" in done.stderr
+
+
+def test_no_damage_to_a_zips_headers_ends_in_anything_but_a_plain_error(backup, folder):  # noqa: F811
+    expected, whole = current(backup), zipped(folder / "packed", backup.read_bytes()).read_bytes()
+    for at, byte in itertools.product([*range(4, 30), *range(whole.rindex(b"PK\x01\x02"), len(whole))], (0x40, 0xFF)):
+        (folder / "packed").write_bytes(whole[:at] + bytes([byte]) + whole[at + 1 :])
+        try:
+            assert current(folder / "packed") == expected
+        except KmsError as error:
+            assert "Invalid argument" not in str(error)
+
+
+def test_a_link_beside_its_target_is_no_second_backup(backup, folder):  # noqa: F811
+    shell("mkdir all && cp backup all/monday && ln -s monday all/latest.db", folder)
+    assert current(folder / "all") == current(backup)
+
+
+def test_a_copy_of_a_members_database_restores_with_the_flag_that_is_named(backup, daemon, etcd, folder):  # noqa: F811
+    etcd.process.kill()
+    database = etcd.folder / "data/member/snap/db"
+    flag = re.search(r"restore (--[\w-]+)`", daemon.run("snapshot", "verify", database).stdout)[1]
+    restore = (find("etcdutl") or tool("etcdctl"), "snapshot", "restore", database)
+    assert subprocess.run([*restore, f"--data-dir={folder}/plain"], capture_output=True).returncode
+    run(*restore, f"--data-dir={folder}/restored", flag)
+    assert flag not in daemon.run("snapshot", "verify", backup).stdout
 
 
 def test_several_snapshots_are_named_and_one_can_be_piped_in(backup, folder):  # noqa: F811

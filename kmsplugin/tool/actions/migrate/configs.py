@@ -47,6 +47,11 @@ class ConfigFiles:
         """With no `to`, the goal is that of an unfinished migration, or else today's config."""
         self.path, self._next = source.path or load.DEFAULT_PATH, source.next_path
         self._on_defaults = source.path is None
+        if to is not None and to.is_fifo():
+            raise ConfigError(
+                "--to cannot take a pipe, since a run that is interrupted goes on from that file",
+                "write the config to a file, and name that",
+            )
         if to is not None and to.resolve() == self.path.resolve():
             to = None
         self.goal_path = to or self.current().config.migrating_to
