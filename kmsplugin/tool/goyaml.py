@@ -29,6 +29,7 @@ _WORDS: dict[str, object] = {
     **dict.fromkeys((sign + word for sign in ("", "+", "-") for word in (".inf", ".Inf", ".INF")), math.inf),
 }
 _INTEGER = re.compile(r"[-+]?(0[xX][0-9a-fA-F]+|0[oO][0-7]+|0[bB][01]+|(?P<octal>0[0-7]+))")
+_SIGNED_BINARY = re.compile("0b[-+][01]+")  # Go's parser takes a sign after the prefix too.
 _DECIMAL = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 
 
@@ -82,6 +83,8 @@ def _plain(text: str) -> object:
     if len(digits) > 400:
         return text  # Too large for any of Go's numbers.
     if (found := _INTEGER.fullmatch(digits)) and -(2**63) <= (whole := int(digits, 8 if found["octal"] else 0)) < 2**64:
+        return whole
+    if _SIGNED_BINARY.fullmatch(digits) and -(2**63) <= (whole := int(digits[2:], 2)) < 2**63:
         return whole
     if _DECIMAL.fullmatch(digits) and math.isfinite(number := float(digits)):
         return int(number) if number.is_integer() else number

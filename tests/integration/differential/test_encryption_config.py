@@ -30,6 +30,7 @@ NAMES = [
     *shlex.split(r"""key1 "0809" 0809 '017' 017 1_000 0x1F 0o17 0b11 1e3 "1e3" 1e999 .5 1. +1 - 1:30""", posix=False),
     *shlex.split(r"""2024-01-01 12e 0x 1_ _1 y "y" Off oN ~ null "null" .inf .nan '' = << a:b a#b é""", posix=False),
     *shlex.split(r"""a,b ?a @a `a 99999999999999999999 -0 [a] *none "a\tb" "\u00e9" "\x41" "\/" "\\/" """, posix=False),
+    *("0b+1", "0b-1", "'0b+1'", "-0b+1", "0x+1", "0o+1", "0o-7"),
     *("!!str 12", '!!int "3"', "!!binary a2V5", "!own 7", "! 8", "'it''s'", '"a\\ b"', "{a: b}", "&own k", "a # note"),
 ]
 CHOICES = {
