@@ -189,6 +189,8 @@ def test_a_mistake_at_start_is_named_and_the_daemon_stays_up(plugin, softhsm):
     assert "no tokens are labelled absent" in healthz(plugin, softhsm.backend(token="absent"))
     assert "cannot load /absent.so" in healthz(plugin, softhsm.backend(module="/absent.so"))
     assert "cannot read PIN file" in healthz(plugin, softhsm.backend(pin_file="/absent"))
+    cause = healthz(plugin, softhsm.backend(environment={"SOFTHSM2_CONF": "/absent"}))
+    assert "config file may be missing" in cause and f"user {os.geteuid()} " in cause
 
 
 @pytest.mark.parametrize("hierarchy", [False, True])

@@ -1,6 +1,7 @@
 """One logged-in session with a token. It runs in the worker, one call at a time."""
 
 import contextlib
+import os
 import secrets
 import time
 from dataclasses import dataclass
@@ -48,8 +49,7 @@ class Token:
                 self._module, self._gcm_encrypt = module, module.gcm_encrypt
             self._token = find_token(self._module, settings)
         except (exceptions.PKCS11Error, RuntimeError, OSError) as error:
-            hint = "; does it need init_args?" if isinstance(error, exceptions.ArgumentsBad) else ""
-            raise Unavailable(f"cannot load {settings.module}: {cause_of(error)}{hint}") from None
+            raise Unavailable(f"cannot load {settings.module}: {cause_of(error)}{_likely_cause(error)}") from None
         self._finder = KeyFinder(settings)
 
     def log_in(self, pin: str) -> None:
@@ -240,3 +240,15 @@ def cause_of(error: Exception) -> str:
     """The binding gives most of a module's codes a class with no text, and the rest a text with no class."""
     kind = "" if type(error) in (exceptions.PKCS11Error, OSError) else type(error).__name__
     return printable(": ".join(filter(None, (kind, str(error)[:300]))))
+
+
+def _likely_cause(error: Exception) -> str:
+    """A module that will not start seldom says why."""
+    if isinstance(error, exceptions.ArgumentsBad):
+        return "; does it need init_args?"
+    if not isinstance(error, exceptions.GeneralError | exceptions.FunctionFailed | exceptions.DeviceError):
+        return ""
+    return (
+        f"; the module's own config file may be missing, or user {os.geteuid()} may not read it or the token's folder. "
+        "A variable that names that file, such as SOFTHSM2_CONF, belongs in the backend's `environment`"
+    )
