@@ -141,6 +141,9 @@ class Kube:
     ) -> urllib3.BaseHTTPResponse:
         """Every request made here is safe to repeat."""
         pauses, throttled, renewed = iter(self._pauses), 0, False
+        # A conflict can pass only for a patch that applies to the newest object, whichever that is.
+        unconditional = method == "PATCH" and b'"resourceVersion"' not in (body or b"")
+        passing = (409, 502, 503, 504) if unconditional else (502, 503, 504)
         while True:
             self._pace.wait()
             credential = self._credentials.current()
@@ -156,7 +159,7 @@ class Kube:
             if response.status == 429 and (throttled := throttled + 1) < self._most_throttled:
                 after = response.headers.get("Retry-After", "")
                 self._pace.hold(min(60, int(after)) if after.isdecimal() else 1)
-            elif response.status in (409, 502, 503, 504) and (pause := next(pauses, None)) is not None:
+            elif response.status in passing and (pause := next(pauses, None)) is not None:
                 time.sleep(pause)
             elif response.status == 401:
                 if renewed or not self._credentials.renew(credential):

@@ -18,8 +18,9 @@ import pytest
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.resources import EVERYTHING, Selection
 from kmsplugin.tool.kube import discovery
-from kmsplugin.tool.kube.client import Kube
+from kmsplugin.tool.kube.client import ApiError, Kube
 from kmsplugin.tool.kube.kubeconfig import KubeAccess
+from kmsplugin.tool.kube.records import annotate, read_records
 from tests.harness.kube import SECRETS
 from tests.harness.plugin import COMMAND
 from tests.harness.processes import ROOT, Process, wait_until
@@ -184,3 +185,16 @@ def test_an_apiserver_older_than_1_29_stops_a_rotation_but_not_a_rewrite(daemon)
         assert "is 1.28, and this needs 1.29" in daemon.run("rotate-keys", "--kubeconfig", kubeconfig, code=1).stderr
         assert "older than 1.29" in daemon.run("reencrypt", "--kubeconfig", kubeconfig).stderr
     assert daemon.keyring.read_bytes() == before
+
+
+def test_a_change_that_names_an_old_version_is_sent_only_once(daemon, new_apiserver):
+    api = new_apiserver(config_for(daemon))
+    kube = Kube(KubeAccess(api.kubeconfig()[1]))
+    annotate(kube, {})
+    old = read_records(kube).version
+    annotate(kube, {"note": "first"})
+    with pytest.raises(ApiError, match="409"):
+        annotate(kube, {"note": "second"}, unchanged_since=old)
+    lines = api.request("GET", "/metrics").text.splitlines()
+    conflicts = [line for line in lines if line.startswith('apiserver_request_total{code="409"') and "PATCH" in line]
+    assert [line.split()[-1] for line in conflicts if 'resource="leases"' in line] == ["1"]
