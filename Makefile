@@ -6,8 +6,9 @@ BIN := .venv/bin
 run: .venv/.run
 	@mkdir -p -m 700 .dev
 	@echo 'In another terminal, try:'
-	@echo '  grpcurl -plaintext unix://$(CURDIR)/.dev/kms.sock v2.KeyManagementService/Status'
 	@echo '  $(BIN)/kmsplugin status --socket .dev/kms.sock'
+	@echo 'Or, if you have grpcurl:'
+	@echo '  grpcurl -plaintext unix://$(CURDIR)/.dev/kms.sock v2.KeyManagementService/Status'
 	@exec $(BIN)/kmsplugin serve --init --config /dev/null --keyring .dev/keyring.json --socket .dev/kms.sock
 
 demo: .venv/.run servers
