@@ -137,7 +137,7 @@ def test_a_rotation_crosses_two_sealed_nodes(new_node, new_cluster, etcd, folder
     two.check(code=None)
     assert "is about to encrypt" not in one.check(code=None)
     for each in nodes:
-        each.plugin.run("key", "activate", "2")
+        each.run("key", "activate", "2")
     one.run("reencrypt", "--all")
     for each in nodes:
         each.check()

@@ -45,7 +45,8 @@ def test_a_cluster_moves_from_aescbc_and_plaintext_to_us_and_off_again(daemon, e
 
     existing = ("--from", api.encryption_config)
     api.start(config_for(daemon, *existing, "--read-only", "--crd-selector", "encrypt=yes", *api.kubeconfig()))
-    unmoved = daemon.json("reencrypt", *api.kubeconfig(), *BOTH, *etcd.flags, code=1)["verification"]
+    assert "would decrypt" in daemon.run("reencrypt", *api.kubeconfig(), *BOTH, *etcd.flags, code=1).stderr
+    unmoved = daemon.json("verify", *etcd.flags, *BOTH, code=1)
     assert counts(unmoved) == {"secrets": (0, 0, 3, 0), "tokens.example.com": (0, 0, 0, 1)}
 
     api.start(config_for(daemon, *existing))
