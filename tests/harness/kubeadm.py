@@ -183,7 +183,7 @@ class KubeadmNode:
             flags = [flag for flag in flags if not flag.startswith(("--feature-gates", "--watch-progress"))]
             flags.append("--unsafe-no-fsync")
         if name in self.processes:
-            self.processes[name].kill()
+            self.processes[name].kill_with_children()
         if program == "/go-runner":
             program, flags = "kube-log-runner", [flag.removeprefix("/usr/local/bin/") for flag in flags]
         program = tool(program) if name == "etcd" else self._tool(program)

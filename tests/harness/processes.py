@@ -1,6 +1,7 @@
 """Finding, starting and waiting for programs."""
 
 import contextlib
+import glob
 import itertools
 import os
 import shutil
@@ -123,3 +124,19 @@ class Process:
     def kill(self):
         self.signal(signal.SIGKILL)
         self.popen.wait()
+
+    def kill_with_children(self):
+        """A wrapper's child keeps its ports for a moment after the wrapper has gone."""
+        self.kill()
+        wait_until(lambda: not any(_runs_in_group(stat, self.pid) for stat in _thread_stats()))
+
+
+def _thread_stats():
+    for path in glob.glob("/proc/[0-9]*/task/*/stat"):  # noqa: PTH207, since Path.glob fails on a process that ends.
+        with contextlib.suppress(OSError):
+            yield Path(path).read_text()
+
+
+def _runs_in_group(stat, group):
+    state, _, its_group = stat.rpartition(")")[2].split()[:3]
+    return int(its_group) == group and state not in "ZX"
