@@ -260,7 +260,7 @@ def test_a_rotation_where_kmsplugin_only_reads_is_not_done(new_cluster, etcd):
     refusal = node.run("rotate-keys", code=1).stderr
     assert "nothing was changed" in refusal and "stores secrets in plaintext; run `kmsplugin enable`" in refusal
     assert node.plugin.keyring.read_bytes() == before
-    assert "NOT under kmsplugin's key" in node.run("reencrypt").stdout
+    assert "nothing was rewritten" in node.run("reencrypt", code=1).stderr
 
     # With neither the node's files nor etcd, only the apiserver's own counts can tell.
     blind = node.run("rotate-keys", code=1, off_node=True).stdout
