@@ -3,15 +3,27 @@
 Every message here reaches a log, a gRPC status or a terminal, so it names the cause and never a secret.
 """
 
+import contextlib
 import traceback
+from collections.abc import Iterator
+from typing import Self
+
+from kmsplugin.daemon.codes import Code
+
+# The gRPC trailers in which the admin service sends an error's code and its fix.
+CODE_TRAILER, FIX_TRAILER = "kmsplugin-code", "kmsplugin-fix-bin"
 
 
 class KmsError(Exception):
     """An expected failure, whose message is safe to show. A caller with better advice can show `cause` alone."""
 
-    def __init__(self, cause: str = "", fix: str = "") -> None:
+    def __init__(self, cause: str = "", fix: str = "", *, code: Code = Code.NONE) -> None:
         super().__init__(f"{cause}; {fix}" if fix else cause)
-        self.cause, self.fix = cause, fix
+        self.cause, self.fix, self.code = cause, fix, code
+
+    def within(self, context: str) -> Self:
+        """The same failure, with where it happened before its cause."""
+        return type(self)(f"{context}: {self.cause}", self.fix, code=self.code)
 
 
 class ConfigError(KmsError):
@@ -52,6 +64,16 @@ class BadCiphertext(KmsError):
 
 class BadPlaintext(KmsError):
     """A plaintext is too short or too long."""
+
+
+@contextlib.contextmanager
+def failing_as(code: Code) -> Iterator[None]:
+    """Gives a code to the errors of a general function, whose meaning only its caller knows."""
+    try:
+        yield
+    except KmsError as error:
+        error.code = error.code or code
+        raise
 
 
 def quoted(text: str, limit: int = 200) -> str:

@@ -11,6 +11,7 @@ import msgspec
 
 from kmsplugin.daemon.backends.logins import Logins
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.schema import (
     BackendConfig,
     LocalConfig,
@@ -132,7 +133,8 @@ def require_keyring(config: LocalConfig) -> None:
     except FileNotFoundError:
         raise KmsError(
             f"there is no keyring at {config.keyring}; if this cluster had one, restore it. "
-            "On a new cluster, create one with `kmsplugin key init`"
+            "On a new cluster, create one with `kmsplugin key init`",
+            code=Code.KEYRING_MISSING,
         ) from None
     except OSError:
         pass  # An unreadable keyring is a failing backend, which the daemon waits for.

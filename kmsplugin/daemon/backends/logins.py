@@ -17,23 +17,28 @@ class LoginHistory:
 
     credential: object = field(repr=False)
     accepted: bool = False
-    refusal: str = ""
+    refusal: LoginRejected | None = None
     # The refusal says that the credential is wrong, and counts towards a lockout. Any other may pass by itself.
     is_wrong: bool = False
     _refusals: int = 0
     _retry_at: float = 0
 
     def note_success(self) -> None:
-        self.accepted, self.refusal, self.is_wrong, self._refusals, self._retry_at = True, "", False, 0, 0
+        self.accepted, self.refusal, self.is_wrong, self._refusals, self._retry_at = True, None, False, 0, 0
 
-    def note_refusal(self, cause: str, *, is_wrong: bool) -> None:
+    def note_refusal(self, refusal: LoginRejected, *, is_wrong: bool) -> None:
         pause = _LOCKABLE_PAUSE if is_wrong else _OTHER_PAUSES[min(self._refusals, len(_OTHER_PAUSES) - 1)]
-        self.refusal, self.is_wrong = cause, is_wrong
+        self.refusal, self.is_wrong = refusal, is_wrong
         self._refusals, self._retry_at = self._refusals + 1, time.monotonic() + pause
 
     def raise_if_too_soon(self) -> None:
         if time.monotonic() < self._retry_at:
-            raise LoginRejected(self.refusal)
+            self.raise_refusal()
+
+    def raise_refusal(self) -> None:
+        """As a new error each time, since one that is raised again keeps every earlier traceback."""
+        if self.refusal:
+            raise LoginRejected(self.refusal.cause, code=self.refusal.code)
 
 
 class Logins:

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.backend import Backend
 from kmsplugin.daemon.core.monitor import Monitor, SharedState
 from kmsplugin.daemon.core.policy import Policy
+from kmsplugin.daemon.core.report import Notice
 from kmsplugin.daemon.core.state import BackendState, Reloaded, lost_keys, replaced_key, step
 
 FIRST_ANSWER_TIMEOUT = 2.0
@@ -59,16 +61,19 @@ class BackendSet:
     def conflict(self) -> str | None:
         return shared_id([(monitor.name, list(monitor.state.keks)) for monitor in self.monitors])
 
-    def warnings(self) -> list[str]:
-        found = []
+    def notices(self) -> Iterator[Notice]:
         for monitor in self.monitors:
             state = monitor.state
-            found += [
-                f"{monitor.name}: {warning}" for warning in (*state.warnings, state.credential_warning) if warning
-            ]
-            found += [lost_keys(monitor.name, sorted(state.lost))] if state.lost else []
-            found += map(replaced_key, sorted(state.replaced))
-        return found + [conflict for conflict in [self.conflict()] if conflict]
+            for warning in state.warnings:
+                yield Notice(f"{monitor.name}: {warning}")
+            if state.credential_warning:
+                yield Notice(f"{monitor.name}: {state.credential_warning}", Code.SECRET_ID_RUNNING_OUT)
+            if state.lost:
+                yield Notice(lost_keys(monitor.name, sorted(state.lost)), Code.KEY_LOST)
+            for kek_id in sorted(state.replaced):
+                yield Notice(replaced_key(kek_id), Code.KEY_REPLACED)
+        if conflict := self.conflict():
+            yield Notice(conflict)
 
     def dropped_key(self, serving: "BackendSet") -> str | None:
         """The key with which `serving` encrypts, if this config lacks it. One that cannot be used any more may go."""

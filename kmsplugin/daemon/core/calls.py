@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.errors import (
     BadCiphertext,
     Busy,
@@ -129,7 +130,8 @@ class BackendCaller:
             self._add_thread()
         self._running += 1
         self._jobs.put(job)
-        timer = loop.call_later(self._limit, end, outcome.set_exception, Unavailable(f"no answer in {self._limit:g}s"))
+        silence = Unavailable(f"no answer in {self._limit:g}s", code=Code.UNREACHABLE)
+        timer = loop.call_later(self._limit, end, outcome.set_exception, silence)
         try:
             return await outcome
         finally:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.backend import Backend, Kek
 from kmsplugin.daemon.core.batching import Unwrapper
 from kmsplugin.daemon.core.calls import BackendCaller, Deadline
@@ -122,6 +123,7 @@ class Monitor:
             self.backend.shared,
             only_in_memory=state.only_in_memory,
             credential_warning=state.credential_warning,
+            code=state.code,
         )
 
     def _apply(self, event: Event) -> None:
@@ -146,7 +148,7 @@ class Monitor:
             try:
                 pause, retry = await self._refresh(), 1.0
             except KmsError as error:
-                self._apply(Failed(str(error)))
+                self._apply(Failed(str(error), error.code))
                 pause, retry = min(retry, self._policy.refresh_interval), min(2 * retry, _LONGEST_RETRY)
             finally:
                 done.set()
@@ -198,7 +200,7 @@ class Monitor:
             # An earlier sample stays: a new one would open with new material too, and hide that the old is gone.
             self._shared.samples.setdefault(kek.id, Sample(wrapped, _PROBE_AAD))
         if not await self._opens_sample(kek):
-            raise Unavailable(replaced_key(kek.id))
+            raise Unavailable(replaced_key(kek.id), code=Code.KEY_REPLACED)
 
     async def _probe_reader(self) -> Kek | None:
         """Has a backend that only reads use its right to unwrap. Returns the key that it showed to exist."""

@@ -1,13 +1,22 @@
 """What the daemon says about itself. proto/admin.proto and `status --json` have the same fields."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Literal
+from itertools import zip_longest
+from typing import Literal, NamedTuple
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.backend import Kek
 
 State = Literal["ok", "degraded", "failed"]
+
+
+class Notice(NamedTuple):
+    """One of the daemon's warnings."""
+
+    text: str
+    code: Code = Code.NONE
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,7 @@ class BackendReport:
     lent: bool = False  # `kmsplugin migrate` has lent it to the daemon, and a restart would lose it.
     credential_warning: str = ""  # Why its next login will soon fail.
     settings_digest: str = ""  # By which a command knows that its own config has the same backend.
+    code: Code = Code.NONE  # Of the cause.
 
 
 @dataclass(frozen=True)
@@ -76,6 +86,20 @@ class Report:
     migrating: bool = False
     # The recovery key to which new DEKs are sealed, from the config or from the keyring.
     recovery_public_key: str = ""
+    warning_codes: tuple[Code, ...] = ()  # One for each of `warnings`, in the same order.
+
+    @property
+    def notices(self) -> list[Notice]:
+        return [Notice(text, Code(code)) for text, code in zip_longest(self.warnings, self.warning_codes, fillvalue="")]
+
+    def with_notices(self, more: Iterable[Notice]) -> "Report":
+        """One with no text is left out."""
+        notices = [notice for notice in (*self.notices, *more) if notice.text]
+        return replace(
+            self,
+            warnings=tuple(notice.text for notice in notices),
+            warning_codes=tuple(notice.code for notice in notices),
+        )
 
     def trusting_only(self, names: Collection[str], cause: str) -> "Report":
         """The same, with every other backend that seemed to work as degraded by `cause`."""

@@ -6,12 +6,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.active_backends import ActiveBackends, Status
 from kmsplugin.daemon.core.backend import Kek, Unseals
 from kmsplugin.daemon.core.calls import Deadline
 from kmsplugin.daemon.core.memory import Intermediate, slot_of
 from kmsplugin.daemon.core.monitor import Monitor, Sample
-from kmsplugin.daemon.core.report import Report, overall_state
+from kmsplugin.daemon.core.report import Notice, Report, overall_state
 from kmsplugin.daemon.errors import BadCiphertext, BadPlaintext, Busy, NoWritingKey, Unavailable, UnknownKey, quoted
 from kmsplugin.daemon.formats import envelope, keyid
 from kmsplugin.daemon.formats.envelope import MAX_CIPHERTEXT, MAX_PLAINTEXT, Direct, Hierarchical, WrappedDek
@@ -133,19 +134,20 @@ class KeyService:
         missing = self._missing.recent(lambda wrapped: self._route(wrapped, []) is not None)
         active = backend_set.writer.state.active
         recovery = backend_set.policy.recovery_for(active) if active else backend_set.policy.recovery
-        return Report(
+        report = Report(
             overall_state(backends),
             healthz,
             key_id,
             backend_set.policy.hierarchy,
             backends,
             self._memory.report(),
-            (*backend_set.warnings(), *(_ASKED_IN_VAIN.format(quoted(key_id)) for key_id in missing)),
             lost_key_ids=tuple(sorted(kek for monitor in backend_set.monitors for kek in monitor.state.lost)),
             missing_key_ids=missing,
             recovery_public_key=str(recovery or ""),
             key_active_seconds=self._active.shared.hooks.clock() - self._active.writing_since,
         )
+        asked_in_vain = (Notice(_ASKED_IN_VAIN.format(quoted(key_id)), Code.KEY_UNKNOWN) for key_id in missing)
+        return report.with_notices([*backend_set.notices(), *asked_in_vain])
 
     def _proof(self, proof_id: str) -> _Proof:
         if proof_id and proof_id not in self._proofs and len(self._proofs) < _MOST_PROOFS:
@@ -161,7 +163,7 @@ class KeyService:
                 return Route(monitor, kek, foreign=False)
         return None
 
-    def _route(self, wrapped: WrappedDek, reasons: list[str]) -> Route | None:
+    def _route(self, wrapped: WrappedDek, reasons: list[UnknownKey]) -> Route | None:
         """A working backend that lists the KEK comes first, then one that claims the DEK, then a failing one."""
         parsed = keyid.parse(wrapped.key_id)
         claimed = failing = None
@@ -175,21 +177,17 @@ class KeyService:
                     if kek := reader.claim(wrapped, monitor.state.keks.values()):
                         claimed = claimed or Route(monitor, kek, foreign=True)
                 except UnknownKey as reason:
-                    reasons.append(f"; {reason}")
+                    reasons.append(reason)
         return claimed or failing
 
     async def _find(self, wrapped: WrappedDek) -> Route:
         """For an unknown id it has the backends look again, since another node may have rotated first."""
-        asked, reasons = None, list[str]()
+        asked, reasons = None, list[UnknownKey]()
         while (route := self._route(wrapped, reasons)) is None:
             backend_set = self._active.serving
             likely = [monitor for monitor in backend_set.monitors if _may_have(monitor, wrapped)]
             if asked is backend_set:
-                for monitor in (*likely, backend_set.writer):
-                    if monitor.state.failing:
-                        cause = monitor.cause + "".join(reasons)
-                        raise Unavailable(f"cannot look for key id {quoted(wrapped.key_id)}: {cause}")
-                raise UnknownKey(f"no configured backend has key id {quoted(wrapped.key_id)}{''.join(reasons)}")
+                raise _not_found(wrapped.key_id, [*likely, backend_set.writer], reasons)
             # If a reload ends this wait, the loop goes round again with the new backends.
             asked, reasons = backend_set, []
             await asyncio.gather(*(monitor.refresh() for monitor in likely if _may_ask(monitor, wrapped)))
@@ -211,7 +209,7 @@ class KeyService:
     ) -> bytes:
         monitor, kek, backend = route.monitor, route.kek, route.monitor.backend
         if monitor.state.closed:
-            raise Unavailable(monitor.cause)
+            raise Unavailable(monitor.cause, code=monitor.state.code)
         if route.foreign and (reader := backend.foreign_reader):
             return await _call(monitor, "unwrap", lambda: reader.open_foreign(kek, wrapped), deadline)
         form = envelope.decode(wrapped.ciphertext)
@@ -242,7 +240,18 @@ async def _watched(monitor: Monitor, operation: str, call: Awaitable[T]) -> T:
     except (Unavailable, UnknownKey, NoWritingKey) as error:
         if not isinstance(error, Busy):  # A refresh would only add to its load.
             monitor.refresh_after_failure(operation)
-        raise type(error)(f"{monitor.name}: {error}") from None
+        raise error.within(monitor.name) from None
+
+
+def _not_found(key_id: str, asked: list[Monitor], reasons: list[UnknownKey]) -> Unavailable | UnknownKey:
+    """`reasons` are why backends that know of such a key cannot use it. The first of them that has a fix decides."""
+    detail = "".join(f"; {reason.cause}" for reason in reasons)
+    for monitor in asked:
+        if monitor.state.failing:
+            cause = f"cannot look for key id {quoted(key_id)}: {monitor.cause}{detail}"
+            return Unavailable(cause, code=monitor.state.code)
+    decisive = next((reason for reason in reasons if reason.fix), UnknownKey(code=Code.KEY_UNKNOWN))
+    return UnknownKey(f"no configured backend has key id {quoted(key_id)}{detail}", decisive.fix, code=decisive.code)
 
 
 def _may_have(monitor: Monitor, wrapped: WrappedDek) -> bool:

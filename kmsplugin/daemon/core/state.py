@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.backend import Kek, Listing
 from kmsplugin.daemon.core.report import State
 from kmsplugin.daemon.errors import NoWritingKey, Unavailable
@@ -27,6 +28,7 @@ class BackendState:
     # The backend has said that it has no key to write with, which is not the same as saying nothing.
     keyless: bool = False
     cause: str = _NO_ANSWER
+    code: Code = Code.UNREACHABLE
     failing_since: float | None = None
     # It has never answered, or has been failing for the whole grace. Nothing of it is then served from memory.
     closed: bool = True
@@ -102,6 +104,7 @@ class Worked:
 @dataclass(frozen=True)
 class Failed:
     cause: str
+    code: Code = Code.NONE
 
 
 @dataclass(frozen=True)
@@ -130,11 +133,12 @@ def step(state: BackendState, event: Event, now: float) -> BackendState:
         case Worked(proven):
             active = proven if state.writes else state.candidate
             behind_since = None if proven else state.behind_since
-            cause = state.cause if state.writes and state.keyless else ""
-            state = replace(state, active=active, cause=cause, failing_since=None, behind_since=behind_since)
-        case Failed(cause):
+            state = replace(state, active=active, failing_since=None, behind_since=behind_since)
+            if not (state.writes and state.keyless):
+                state = replace(state, cause="", code=Code.NONE)
+        case Failed(cause, code):
             since = now if state.failing_since is None else state.failing_since
-            state = replace(state, cause=cause, failing_since=since)
+            state = replace(state, cause=cause, code=code, failing_since=since)
         case Reloaded(writes, grace, writes_anew):
             # A reload is the operator's word that losses are dealt with, but not while the key in question writes.
             still = state.replaced & {kek.id for kek in (state.active, state.candidate) if kek and writes}
@@ -165,11 +169,11 @@ def _listed(state: BackendState, listing: Listing, now: float) -> BackendState:
     lost = state.lost | {kek.id for kek in state.keks.values() if kek.version >= floor}
     keyless = isinstance(listing.writer, NoWritingKey)
     active = keks.get(state.active.id) if state.active and not keyless else None
-    cause = state.cause
-    if state.writes and keyless:
-        cause = str(listing.writer)
+    cause, code = state.cause, state.code
+    if state.writes and isinstance(listing.writer, NoWritingKey):
+        cause, code = str(listing.writer), listing.writer.code
     elif state.writes and state.active and not active:
-        cause = "its active key is gone"
+        cause, code = "its active key is gone", Code.KEY_LOST
     return replace(
         state,
         answered=True,
@@ -179,6 +183,7 @@ def _listed(state: BackendState, listing: Listing, now: float) -> BackendState:
         active=active,
         keyless=keyless,
         cause=cause,
+        code=code,
         behind_since=None,
         lost=frozenset(lost - keks.keys()),
     )

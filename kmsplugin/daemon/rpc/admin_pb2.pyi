@@ -300,6 +300,7 @@ class Report(_message.Message):
     RESTART_PROBLEM_FIELD_NUMBER: _builtins.int
     MIGRATING_FIELD_NUMBER: _builtins.int
     RECOVERY_PUBLIC_KEY_FIELD_NUMBER: _builtins.int
+    WARNING_CODES_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """"ok", "degraded" or "failed"."""
     healthz: _builtins.str
@@ -335,6 +336,10 @@ class Report(_message.Message):
     def lost_key_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Keys that left a backend while DEKs may still have been stored under them."""
 
+    @_builtins.property
+    def warning_codes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One for each of warnings, in the same order. It may be empty."""
+
     def __init__(
         self,
         *,
@@ -356,10 +361,11 @@ class Report(_message.Message):
         restart_problem: _builtins.str = ...,
         migrating: _builtins.bool = ...,
         recovery_public_key: _builtins.str = ...,
+        warning_codes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "log_lines_dropped", b"log_lines_dropped", "lost_key_ids", b"lost_key_ids", "migrating", b"migrating", "missing_key_ids", b"missing_key_ids", "recovery_public_key", b"recovery_public_key", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "restart_problem", b"restart_problem", "socket_problem", b"socket_problem", "state", b"state", "version", b"version", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "cache", b"cache", "healthz", b"healthz", "key_active_seconds", b"key_active_seconds", "key_hierarchy", b"key_hierarchy", "key_id", b"key_id", "log_lines_dropped", b"log_lines_dropped", "lost_key_ids", b"lost_key_ids", "migrating", b"migrating", "missing_key_ids", b"missing_key_ids", "recovery_public_key", b"recovery_public_key", "rejected_pin_files", b"rejected_pin_files", "reload_problem", b"reload_problem", "restart_problem", b"restart_problem", "socket_problem", b"socket_problem", "state", b"state", "version", b"version", "warning_codes", b"warning_codes", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -382,6 +388,7 @@ class BackendReport(_message.Message):
     LENT_FIELD_NUMBER: _builtins.int
     CREDENTIAL_WARNING_FIELD_NUMBER: _builtins.int
     SETTINGS_DIGEST_FIELD_NUMBER: _builtins.int
+    CODE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     writes: _builtins.bool
     state: _builtins.str
@@ -399,6 +406,8 @@ class BackendReport(_message.Message):
     """Why its next login will soon fail."""
     settings_digest: _builtins.str
     """By which a command knows that its own config has the same backend."""
+    code: _builtins.str
+    """Of the cause. docs/commands.md lists the codes."""
     @_builtins.property
     def credential_expires(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
@@ -419,10 +428,11 @@ class BackendReport(_message.Message):
         lent: _builtins.bool = ...,
         credential_warning: _builtins.str = ...,
         settings_digest: _builtins.str = ...,
+        code: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "credential_expires", b"credential_expires", "grace_left_seconds", b"grace_left_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "credential_expires", b"credential_expires", "credential_warning", b"credential_warning", "grace_left_seconds", b"grace_left_seconds", "keyring", b"keyring", "keys", b"keys", "lent", b"lent", "name", b"name", "only_in_memory", b"only_in_memory", "settings_digest", b"settings_digest", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds", "cause", b"cause", "code", b"code", "credential_expires", b"credential_expires", "credential_warning", b"credential_warning", "grace_left_seconds", b"grace_left_seconds", "keyring", b"keyring", "keys", b"keys", "lent", b"lent", "name", b"name", "only_in_memory", b"only_in_memory", "settings_digest", b"settings_digest", "shared", b"shared", "state", b"state", "writes", b"writes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_left_seconds: _TypeAlias = _typing.Literal["grace_left_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_left_seconds: _TypeAlias = _typing.Literal["_grace_left_seconds", b"_grace_left_seconds"]  # noqa: Y015

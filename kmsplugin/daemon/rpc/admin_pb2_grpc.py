@@ -85,7 +85,8 @@ class AdminServicer:
 
     def Prove(self, request, context):
         """Opens a wrapped DEK as a new daemon would, with nothing from memory.
-        It fails with Decrypt's status codes.
+        It fails with Decrypt's status codes. The trailers kmsplugin-code and kmsplugin-fix-bin then give the failure's
+        code, and the advice with which its message ends.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,7 +37,8 @@ class AdminStub:
     """Reads every backend again, then answers. One that has not finished by the call's deadline shows as degraded."""
     Prove: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ProveRequest, _admin_pb2.ProveResponse]
     """Opens a wrapped DEK as a new daemon would, with nothing from memory.
-    It fails with Decrypt's status codes.
+    It fails with Decrypt's status codes. The trailers kmsplugin-code and kmsplugin-fix-bin then give the failure's
+    code, and the advice with which its message ends.
     """
     TryRestart: _grpc.UnaryUnaryMultiCallable[_admin_pb2.TryRestartRequest, _admin_pb2.RestartReport]
     """Reads the config on disk and opens its backends anew, as a restart would. The running config is not touched."""
@@ -55,7 +56,8 @@ class AdminAsyncStub(AdminStub):
     """Reads every backend again, then answers. One that has not finished by the call's deadline shows as degraded."""
     Prove: _aio.UnaryUnaryMultiCallable[_admin_pb2.ProveRequest, _admin_pb2.ProveResponse]  # type: ignore[assignment]
     """Opens a wrapped DEK as a new daemon would, with nothing from memory.
-    It fails with Decrypt's status codes.
+    It fails with Decrypt's status codes. The trailers kmsplugin-code and kmsplugin-fix-bin then give the failure's
+    code, and the advice with which its message ends.
     """
     TryRestart: _aio.UnaryUnaryMultiCallable[_admin_pb2.TryRestartRequest, _admin_pb2.RestartReport]  # type: ignore[assignment]
     """Reads the config on disk and opens its backends anew, as a restart would. The running config is not touched."""
@@ -88,7 +90,8 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.ProveResponse, _abc.Awaitable[_admin_pb2.ProveResponse]]:
         """Opens a wrapped DEK as a new daemon would, with nothing from memory.
-        It fails with Decrypt's status codes.
+        It fails with Decrypt's status codes. The trailers kmsplugin-code and kmsplugin-fix-bin then give the failure's
+        code, and the advice with which its message ends.
         """
 
     @_abc_1.abstractmethod

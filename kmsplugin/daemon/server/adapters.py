@@ -5,7 +5,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import grpc
 
@@ -40,6 +40,14 @@ def _status(error: Exception) -> tuple[grpc.StatusCode, str]:
         if isinstance(error, kind):
             return code, str(error)
     return grpc.StatusCode.INTERNAL, errors.unexpected(error)
+
+
+async def _abort(context: Context, error: Exception) -> NoReturn:
+    """For the admin service, whose caller chooses a fix by the failure's code."""
+    trailers: tuple[tuple[str, str | bytes], ...] = ()
+    if isinstance(error, errors.KmsError):
+        trailers = (errors.CODE_TRAILER, error.code.value), (errors.FIX_TRAILER, error.fix.encode(errors="replace"))
+    await context.abort(*_status(error), trailers)
 
 
 def _time_allowed(context: Context) -> float:
@@ -149,7 +157,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
         try:
             described = await _before_deadline(context, partial(self._process.describe, request.settings_digest))
         except Exception as error:
-            await context.abort(*_status(error))
+            await _abort(context, error)
         return admin_pb2.DescribeResponse(json=described)
 
     async def Reload(self, request: admin_pb2.ReloadRequest, context: Context) -> admin_pb2.Report:
@@ -171,7 +179,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
         try:
             dek = await _before_deadline(context, partial(self._service.prove, wrapped, proof_id=request.proof_id))
         except Exception as error:
-            await context.abort(*_status(error))
+            await _abort(context, error)
         if not request.proof_id:
             return admin_pb2.ProveResponse()
         # Every DEK that leaves the daemon is in the log.

@@ -10,13 +10,14 @@ from msgspec import structs
 
 from kmsplugin import __version__
 from kmsplugin.daemon.backends import BackendPool, settings_digest
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import BackendConfig, Config, LocalConfig
 from kmsplugin.daemon.core.active_backends import ActiveBackends
 from kmsplugin.daemon.core.backend import Backend, Describes
 from kmsplugin.daemon.core.calls import Deadline
 from kmsplugin.daemon.core.policy import Hooks
-from kmsplugin.daemon.core.report import BackendReport, Report, RestartReport
+from kmsplugin.daemon.core.report import BackendReport, Notice, Report, RestartReport
 from kmsplugin.daemon.core.service import KeyService
 from kmsplugin.daemon.errors import KmsError, Unavailable
 from kmsplugin.daemon.server import logs, systemd
@@ -95,16 +96,17 @@ class Daemon:
     def report(self) -> Report:
         report = self._service.report()
         migrating = bool(self._trial.running.migrating_to or self._reloader.lent)
-        problems = (
-            _MIGRATING * migrating,
-            self._reloader.problem,
-            self._restart_notice,
-            self._socket_problem,
-            self._telemetry.problem,
+        notices = (
+            Notice(_MIGRATING if migrating else ""),
+            Notice(self._reloader.problem, Code.RELOAD_REFUSED),
+            Notice(self._restart_notice),
+            Notice(self._socket_problem),
+            Notice(self._telemetry.problem or ""),
+            Notice(logs.output.problem, Code.LOG_LINES_DROPPED),
+            Notice(self._trial.problem, Code.RESTART_WOULD_FAIL),
         )
         return replace(
-            report,
-            warnings=(*report.warnings, *filter(None, (*problems, logs.output.problem, self._trial.problem))),
+            report.with_notices(notices),
             backends=tuple(
                 _with_settings(each, self._pool.config_of(monitor.backend))
                 for each, monitor in zip(report.backends, self._active.serving.monitors, strict=True)

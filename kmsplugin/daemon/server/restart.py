@@ -106,7 +106,7 @@ class RestartTrial:
             None,
         )
         if serving and serving.state != "ok":
-            return _Tried(replace(untried, state="failed", cause=serving.cause))
+            return _Tried(replace(untried, state="failed", cause=serving.cause, code=serving.code))
         if isinstance(settings, Pkcs11Config) and (serving or not may_use_pin):
             report = self._without_login(settings, serving, untried)
             return _Tried(report, next((Kek(key.id, key.version) for key in report.keys if key.active), None))
@@ -114,7 +114,12 @@ class RestartTrial:
             listing = await self._caller.call("list", lambda: self._open(config, at, may_log_in), Deadline.after(0))
         except KmsError as error:
             return _Tried(
-                replace(untried, state="degraded" if isinstance(error, Untried) else "failed", cause=str(error))
+                replace(
+                    untried,
+                    state="degraded" if isinstance(error, Untried) else "failed",
+                    cause=str(error),
+                    code=error.code,
+                )
             )
         keys = tuple(KeyReport.of(kek, listing.active) for kek in listing.keys)
         return _Tried(

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kmsplugin.daemon.backends.local import tpm
-from kmsplugin.daemon.backends.local.keyring import Entry, Keyring
+from kmsplugin.daemon.backends.local.keyring import Entry, Keyring, read_file
 from kmsplugin.daemon.backends.local.sealed import Opened, open_keyring
 from kmsplugin.daemon.core.backend import Kek, Listing
 from kmsplugin.daemon.errors import NoWritingKey, Unavailable, UnknownKey
-from kmsplugin.daemon.files import read_text
 from kmsplugin.daemon.formats import aead
 from kmsplugin.daemon.formats.recovery import PrivateKey
 
@@ -38,7 +37,7 @@ class LocalBackend:
         self._active = 0  # The version that the file last had active.
         self._lost: dict[str, Entry] = {}
         self._opening = threading.Lock()
-        self._failed = -float("inf"), ""  # When, and what went wrong.
+        self._failed = -float("inf"), Unavailable()  # When, and what went wrong.
 
     def list_keys(self) -> Listing:
         opened = self._read()
@@ -63,9 +62,9 @@ class LocalBackend:
     def prove_unsealing(self) -> None:
         if self._read().sealed:
             try:
-                self._open(read_text(self._path, "keyring"), self._path)
+                self._open(read_file(self._path), self._path)
             except Unavailable as error:
-                raise Unavailable(f"its keys are only in the daemon's memory: {error}") from None
+                raise error.within("its keys are only in the daemon's memory") from None
 
     def close(self) -> None:
         self._opened, self._entries, self._lost = None, {}, {}
@@ -82,14 +81,14 @@ class LocalBackend:
         with self._opening:
             # Those who waited while the TPM hung share that one failure.
             if self._failed[0] > asked:
-                raise Unavailable(self._failed[1])
+                raise self._failed[1]
             try:
-                text = read_text(self._path, "keyring")
+                text = read_file(self._path)
                 if (opened := self._opened) is None or opened[0] != text:
                     opened = self._opened = text, self._open(text, self._path)
                     self._remember(opened[1].ring)
             except Unavailable as error:
-                self._opened, self._failed = None, (time.monotonic(), str(error))
+                self._opened, self._failed = None, (time.monotonic(), error)
                 raise
         return opened[1]
 

@@ -14,13 +14,15 @@ from typing import Annotated, Any
 
 import msgspec
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.errors import Unavailable
-from kmsplugin.daemon.files import without_repeats
+from kmsplugin.daemon.files import read_text, without_repeats
 from kmsplugin.daemon.formats import aead, keyid
 from kmsplugin.daemon.formats.recovery import PublicKey
 
 _FORMAT_V1, _FORMAT_V2 = "kmsplugin-keyring-v1", "kmsplugin-keyring-v2"
+_UNREADABLE: dict[type, Code] = {FileNotFoundError: Code.KEYRING_MISSING, PermissionError: Code.KEYRING_FORBIDDEN}
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,14 @@ class _StoredV2(_StoredV1):
     recovery_public_key: str
 
 
+def read_file(path: Path, what: str = "keyring") -> str:
+    try:
+        return read_text(path, what)
+    except Unavailable as error:
+        error.code = _UNREADABLE.get(type(error.__context__), Code.NONE)
+        raise
+
+
 def decode(text: str, path: Path) -> Keyring:
     with damage_explained(text, path):
         document = document_of(text)
@@ -126,7 +136,9 @@ def damage_explained(text: str, path: Path) -> Iterator[None]:
         cause = str(error)
     else:
         return
-    raise Unavailable(f"keyring {path} is damaged: {cause}; restore it from a backup or another node")
+    raise Unavailable(
+        f"keyring {path} is damaged: {cause}; restore it from a backup or another node", code=Code.KEYRING_DAMAGED
+    )
 
 
 def _recovery_key(stored: _StoredV1) -> PublicKey | None:

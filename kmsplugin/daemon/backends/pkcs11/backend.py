@@ -7,6 +7,7 @@ import msgspec
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
 from kmsplugin.daemon.backends.pkcs11.supervisor import Supervisor
 from kmsplugin.daemon.backends.pkcs11.wire import TokenKey, TokenSettings, label_of
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.pkcs11uri import Pkcs11Uri
 from kmsplugin.daemon.config.schema import Pkcs11Config
 from kmsplugin.daemon.core.backend import Kek, Listing
@@ -67,7 +68,7 @@ class Pkcs11Backend:
         candidates = {key.fingerprint: key for key in found if key.version == version}
         if not candidates:
             fix = "check active_version" if found else "restore it, or on a new cluster run `kmsplugin key init`"
-            return NoWritingKey(f"no such key: {label} on token {self._token_name}; {fix}")
+            return NoWritingKey(f"no such key: {label} on token {self._token_name}; {fix}", code=Code.NO_SUCH_KEY)
         if len(candidates) > 1:
             # All of them read. Picking one to write could pick the one that the operator is about to delete.
             return Unavailable(f"{len(candidates)} keys are labelled {label}; run `kmsplugin key rotate`")

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.errors import Denied, KmsError, LoginRejected
 from kmsplugin.daemon.files import Secret, read_secret
 
@@ -14,12 +15,13 @@ class RejectedPins:
 
     def __init__(self, files: Iterable[str] = ()) -> None:
         """`files` are those that the running daemon found rejected, which a command must not try again."""
-        self._rejected: dict[tuple[Path, str | None], tuple[Secret, str]] = {}
+        self._rejected: dict[tuple[Path, str | None], tuple[Secret, LoginRejected]] = {}
         self._accepted: dict[Path, str] = {}
         self._turns: dict[tuple[Path, str], threading.Lock] = {}
         for path in map(Path, files):
             if (pin := _current(path)) is not None:
-                self._rejected[path, None] = (pin, "the token rejected the daemon's login (wrong PIN, or locked)")
+                cause = "the token rejected the daemon's login (wrong PIN, or locked)"
+                self._rejected[path, None] = pin, LoginRejected(cause, code=Code.WRONG_PIN)
 
     @contextlib.contextmanager
     def attempt(self, file: Path, token: str) -> Iterator[str]:
@@ -33,8 +35,8 @@ class RejectedPins:
             try:
                 yield pin.value
             except LoginRejected as error:
-                self._rejected[path, token] = pin, str(error)
-                raise _refusal(str(error), file) from None
+                self._rejected[path, token] = pin, error
+                raise _refusal(error, file) from None
             self._accepted[file] = pin.value
 
     def changed(self, file: Path) -> bool:
@@ -46,8 +48,8 @@ class RejectedPins:
         return tuple(sorted({str(path) for (path, _), (pin, _) in rejected if _current(path) == pin}))
 
 
-def _refusal(cause: str, file: Path) -> Denied:
-    return Denied(f"{cause}; the PIN is not tried again until {file} changes")
+def _refusal(error: LoginRejected, file: Path) -> Denied:
+    return Denied(f"{error}; the PIN is not tried again until {file} changes", code=error.code)
 
 
 def _current(path: Path) -> Secret | None:

@@ -59,7 +59,7 @@ class _Worker:
         except (OSError, EOFError, msgspec.DecodeError):
             raise DeviceFault(f"the PKCS#11 module crashed in {method}{self._ending()}") from None
         if answer.error is not None:
-            raise ERRORS.get(answer.error, Unavailable)(answer.message)
+            raise ERRORS.get(answer.error, Unavailable)(answer.message, code=answer.code)
         return answer.result
 
     def _ending(self) -> str:

@@ -16,6 +16,7 @@ from pkcs11.mechanisms import KeyType, Mechanism
 from kmsplugin.daemon.backends.pkcs11 import direct, mechanisms
 from kmsplugin.daemon.backends.pkcs11.search import KeyFinder, attribute_of, find_token
 from kmsplugin.daemon.backends.pkcs11.wire import DeviceFault, TokenKey, TokenSettings, label_of
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.errors import BadCiphertext, Denied, LoginRejected, Unavailable, UnknownKey, printable
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.daemon.formats.aead import NOT_AUTHENTIC
@@ -63,7 +64,7 @@ class Token:
             self._writable = not self._token.flags & TokenFlag.WRITE_PROTECTED
             self._anchor = self._token.open(rw=self._writable, user_pin=pin)
         except _WRONG_PIN:
-            raise LoginRejected("wrong PIN") from None
+            raise LoginRejected("wrong PIN", code=Code.WRONG_PIN) from None
         except (exceptions.PinLocked, exceptions.PinExpired) as error:
             raise LoginRejected(f"the token refused the PIN ({type(error).__name__})") from None
         self._session = self._token.open(rw=self._writable)

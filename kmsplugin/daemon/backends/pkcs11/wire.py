@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.errors import (
     BadCiphertext,
     BadPlaintext,
@@ -34,6 +35,7 @@ class Answer(msgspec.Struct):
     result: Any = None
     error: str | None = None
     message: str = ""
+    code: Code = Code.NONE
 
 
 class TokenSettings(msgspec.Struct):

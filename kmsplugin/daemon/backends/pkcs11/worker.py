@@ -38,7 +38,7 @@ def _open(settings: TokenSettings) -> Token:
         except KmsError as error:
             said.seek(0)
             words = printable(" ".join(said.read(400).decode(errors="replace").split()))
-            raise type(error)(f"{error}; the module said: {words}" if words else str(error)) from None
+            raise type(error)(f"{error}; the module said: {words}" if words else str(error), code=error.code) from None
         finally:
             os.dup2(nowhere.fileno(), 2)
 
@@ -57,7 +57,7 @@ def _serve(pipe: "Connection[Any, Any]") -> None:
             else:
                 answer = Answer(getattr(token, call.method)(*call.arguments))
         except KmsError as error:
-            answer = Answer(error=type(error).__name__, message=str(error))
+            answer = Answer(error=type(error).__name__, message=str(error), code=error.code)
         except PKCS11Error as error:
             answer = Answer(
                 error=DeviceFault.__name__, message=f"the token failed in {call.method} with {cause_of(error)}"

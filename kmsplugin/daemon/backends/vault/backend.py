@@ -15,6 +15,7 @@ from kmsplugin.daemon.backends.logins import Logins
 from kmsplugin.daemon.backends.vault.connection import Call, Connection
 from kmsplugin.daemon.backends.vault.login import Login
 from kmsplugin.daemon.backends.vault.reply import Reply
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.schema import AgentAuth, VaultConfig
 from kmsplugin.daemon.core.backend import Kek, Listing
 from kmsplugin.daemon.errors import BadCiphertext, Busy, Denied, NoWritingKey, Unavailable, UnknownKey, printable
@@ -117,7 +118,7 @@ class VaultBackend:
         writer: Kek | NoWritingKey | Unavailable
         if key is None:
             fix = "restore it, or on a new cluster run `kmsplugin key init`"
-            writer = NoWritingKey(f"no such key: {self._path('keys')}; {fix}")
+            writer = NoWritingKey(f"no such key: {self._path('keys')}; {fix}", code=Code.NO_SUCH_KEY)
         elif key.type not in _AEAD_TYPES or key.derived:
             kind = "derived or convergent" if key.derived else f"of type {printable(key.type[:40])}"
             writer = NoWritingKey(f"{self._path('keys')} is {kind}; use a plain aes256-gcm96 key")
@@ -186,7 +187,8 @@ class VaultBackend:
     def claim(self, wrapped: WrappedDek, keys: Collection[Kek]) -> Kek | None:
         version, parsed = wrapped.plain_transit_version(), keyid.parse(wrapped.key_id)
         if (named := parsed.version if parsed and parsed.backend == self.name else version or 0) in self._retired:
-            raise UnknownKey(f"version {named} is retired, and `{self.how_to_bring_back(named)}` brings it back")
+            fix = f"run `{self.how_to_bring_back(named)}`"
+            raise UnknownKey(f"version {named} is retired", fix, code=Code.KEY_RETIRED)
         if version is not None and not self._config.read_plain_transit:
             raise UnknownKey("it looks like vault-kubernetes-kms wrote it; set read_plain_transit = true")
         return next((kek for kek in keys if kek.version == version), None)

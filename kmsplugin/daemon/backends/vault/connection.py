@@ -74,7 +74,8 @@ class Connection:
         electing = any(failure.redirected for failure in failures)
         if replies and not electing:
             return max(replies, key=lambda reply: reply.transient)
-        raise (Busy if electing else Unavailable)("; ".join(dict.fromkeys(failure.cause for failure in failures)))
+        causes = "; ".join(dict.fromkeys(failure.cause for failure in failures))
+        raise (Busy if electing else Unavailable)(causes, code=failures[0].code)
 
 
 class _Server:

@@ -7,11 +7,32 @@ from urllib.parse import quote
 
 from kmsplugin.daemon.backends.vault.connection import Call
 from kmsplugin.daemon.backends.vault.reply import Reply
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.schema import AppRoleAuth, CertAuth, JwtAuth, LoginAuth, UserpassAuth
-from kmsplugin.daemon.errors import Unavailable
+from kmsplugin.daemon.errors import LoginRejected, Unavailable, failing_as
 from kmsplugin.daemon.files import Secret, read_secret, read_text
 
 _WRAPPING_TOKEN = re.compile(r"(hvs|s)\.[\w.-]{24,}|\{.*wrap.*")
+# Vault tells its reasons for rejecting a login apart only in words. The first that matches counts.
+_REJECTIONS = (
+    (
+        "^permission denied$",
+        Code.LOGIN_FORBIDDEN,
+        ": the role or user is locked after failed logins, is bound to other addresses or has a disabled entity, "
+        "or there is no such mount in this namespace",
+    ),
+    (
+        "invalid (role or )?secret id",
+        Code.SECRET_ID_UNUSABLE,
+        ": the secret id has expired, is used up or was destroyed, or an id is wrong",
+    ),
+    ("CIDR restrictions on the role", Code.ADDRESS_NOT_ALLOWED, ""),
+    ("missing secret_id", Code.SECRET_ID_REQUIRED, ""),
+    ("secret[ _]id", Code.SECRET_ID_UNUSABLE, ""),
+    ("certificate has expired", Code.CLIENT_CERTIFICATE_OUT_OF_DATE, ""),
+    ("token is expired", Code.JWT_EXPIRED, ""),
+    ("MFA", Code.LOGIN_NEEDS_MFA, ""),
+)
 
 
 @dataclass(frozen=True)
@@ -57,6 +78,7 @@ def spends_a_use(auth: object) -> bool:
     return isinstance(auth, AppRoleAuth) and auth.secret_id_file is not None
 
 
+@failing_as(Code.TOKEN_UNUSABLE)
 def read_token(path: Path) -> Secret:
     file = read_secret(path, "token file")
     if not file.value.isascii() or not set(file.value).isdisjoint(" \"'`{") or file.value.startswith("VAULT_TOKEN="):
@@ -64,27 +86,24 @@ def read_token(path: Path) -> Secret:
     return file
 
 
-def why_rejected(reply: Reply, auth: LoginAuth, credential: Credential) -> str:
+def why_rejected(reply: Reply, auth: LoginAuth, credential: Credential) -> LoginRejected:
     """Vault's own words, and the causes that they cannot tell apart."""
     why = reply.errors or "no token came back; is MFA required?"
     for secret in filter(None, (each.value for each in credential.secrets)):
         why = why.replace(secret, "...")
-    if why == "permission denied":
-        why += (
-            ": the role or user is locked after failed logins, is bound to other addresses or has a disabled entity, "
-            "or there is no such mount in this namespace"
-        )
-    elif re.search("invalid (role or )?secret id", why, re.IGNORECASE):
-        why += ": the secret id has expired, is used up or was destroyed, or an id is wrong"
-    return f"denied: Vault rejected the login at auth/{auth.mount} ({why})"
+    known = ((code, more) for pattern, code, more in _REJECTIONS if re.search(pattern, why, re.IGNORECASE))
+    code, more = next(known, (Code.LOGIN_REJECTED, ""))
+    return LoginRejected(f"denied: Vault rejected the login at auth/{auth.mount} ({why}{more})", code=code)
 
 
+@failing_as(Code.SECRET_ID_UNUSABLE)
 def _read_secret_id(path: Path) -> Secret:
     secret = read_secret(path, "secret id file")
     if _WRAPPING_TOKEN.fullmatch(secret.value):
         raise Unavailable(
             f"secret id file {path} holds a response-wrapped secret id, which opens only once. The daemon keeps "
-            "nothing on disk, so it could not start a second time"
+            "nothing on disk, so it could not start a second time",
+            code=Code.SECRET_ID_WRAPPED,
         )
     return secret
 

@@ -21,8 +21,9 @@ from kmsplugin.daemon.backends.vault.credentials import (
 )
 from kmsplugin.daemon.backends.vault.reply import Reply
 from kmsplugin.daemon.backends.vault.secret_id import SecretId
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.schema import AppRoleAuth, LoginAuth, TokenAuth, UserpassAuth
-from kmsplugin.daemon.errors import LoginRejected, Unavailable, Untried
+from kmsplugin.daemon.errors import Unavailable, Untried
 from kmsplugin.daemon.files import Secret
 
 NEVER = float("inf")
@@ -119,7 +120,7 @@ class Login:
         if history.refusal and may_log_in:
             return False
         if history.is_wrong:
-            raise LoginRejected(history.refusal)
+            history.raise_refusal()
         if self.secret_id.look_up() or (history.accepted and not may_log_in):
             return True
         if may_log_in:
@@ -135,7 +136,9 @@ class Login:
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         if not self._lock.acquire(timeout=self._connection.timeout):
-            raise Unavailable(f"no answer from Vault to a login in {self._connection.timeout:g}s")
+            raise Unavailable(
+                f"no answer from Vault to a login in {self._connection.timeout:g}s", code=Code.UNREACHABLE
+            )
         try:
             yield
         finally:
@@ -254,8 +257,9 @@ class Login:
             raise reply.failure("log in")
         # A 403 says nothing of the credential, and does not count towards a lockout.
         lockable = isinstance(self._auth, AppRoleAuth | UserpassAuth) and reply.status != 403
-        history.note_refusal(why_rejected(reply, self._auth, credential), is_wrong=lockable)
-        raise LoginRejected(history.refusal)
+        refusal = why_rejected(reply, self._auth, credential)
+        history.note_refusal(refusal, is_wrong=lockable)
+        raise refusal
 
     def _credential(self) -> tuple[Credential, LoginHistory]:
         assert isinstance(self._auth, LoginAuth)

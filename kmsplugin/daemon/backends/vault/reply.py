@@ -13,6 +13,7 @@ import urllib3
 
 from kmsplugin.daemon import tls
 from kmsplugin.daemon.backends.vault.session import PlainRedirect
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.schema import VaultConfig
 from kmsplugin.daemon.errors import Busy, Denied, Unavailable, printable
 
@@ -31,6 +32,7 @@ class NoReply(Exception):
     """Why one server gave no answer."""
 
     cause: str
+    code: Code = Code.NONE
     sent: bool = True  # Whether Vault may have got the request.
     redirected: bool = False  # The server has answered, and the leader that it named has not.
 
@@ -50,7 +52,7 @@ class NoReply(Exception):
             if (inner := error.__cause__ or error.__context__) is None:
                 break
             error = inner
-        return cls(_network_cause(error, name, seconds, config), sent, redirected)
+        return cls(*_network_cause(error, name, seconds, config), sent, redirected)
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Reply:
     body: dict[str, Any] = field(repr=False)
     server: str
     cached: bool = False  # Vault Proxy has answered from its cache.
+    code: Code = Code.NONE  # Of a gateway's answer.
 
     @classmethod
     def read(cls, response: requests.Response, server: str, config: VaultConfig) -> "Reply":
@@ -79,7 +82,8 @@ class Reply:
             # A gateway's 404 must never pass for a deleted key. Its page may repeat our request, so it is dropped.
             sender = f" from {printable(name[:40])}" if (name := headers.get("Server")) else ""
             kept = status if status in _COME_BACK_LATER | _SERVER_ERRORS else 0
-            return cls(kept, f"HTTP {status}{sender}, {_gateway_cause(status, bytes(data[:1000]), config)}", {}, server)
+            cause, code = _gateway_cause(status, bytes(data[:1000]), config)
+            return cls(kept, f"HTTP {status}{sender}, {cause}", {}, server, code=code)
         if not (listed := body.get("errors")):
             return cls(status, "", body, server, headers.get("X-Cache") == "HIT")
         errors = " ".join(" ".join(map(str, listed if isinstance(listed, list) else [listed])).split())
@@ -121,54 +125,63 @@ class Reply:
 
     def failure(self, doing: str) -> Unavailable:
         if self.token_is_dead:
-            return Denied("denied: the token is expired, revoked, used up or unknown to Vault")
+            return Denied(
+                "denied: the token is expired, revoked, used up or unknown to Vault", code=Code.TOKEN_UNUSABLE
+            )
         if self.status == 403:
             return Denied(
                 f"denied: the token may not {doing}; its policy lacks that right, or the token is bound to other "
-                "addresses, or its entity is disabled"
+                "addresses, or its entity is disabled",
+                code=Code.RIGHT_MISSING,
             )
         if self.status == 503 and "sealed" in self.errors:
-            return Unavailable(f"Vault is sealed at {self.server}")
+            return Unavailable(f"Vault is sealed at {self.server}", code=Code.VAULT_SEALED)
         if self.status == 404 and "no handler for route" in self.errors:
             return Unavailable(f"cannot {doing}: Vault has no such mount")
         return (Busy if self.transient else Unavailable)(
-            f"cannot {doing} at {self.server}: {self.errors or f'HTTP {self.status}'}"
+            f"cannot {doing} at {self.server}: {self.errors or f'HTTP {self.status}'}",
+            code=Code.RATE_LIMITED if "rate limit quota" in self.errors else self.code,
         )
 
 
-def _network_cause(error: BaseException, name: str, seconds: float, config: VaultConfig) -> str:
+def _network_cause(error: BaseException, name: str, seconds: float, config: VaultConfig) -> tuple[str, Code]:
     if isinstance(error, ssl.SSLCertVerificationError):
-        if "expired" in error.verify_message or "not yet valid" in error.verify_message:
-            return f"the certificate at {name} is out of date ({error.verify_message})"
-        setting = "tls_server_name" if "mismatch" in error.verify_message else "ca_file"
-        return f"untrusted certificate at {name} ({error.verify_message}); check {setting}"
+        why = error.verify_message
+        if "expired" in why or "not yet valid" in why:
+            return f"the certificate at {name} is out of date ({why})", Code.SERVER_CERTIFICATE_OUT_OF_DATE
+        if "mismatch" in why:
+            return f"untrusted certificate at {name} ({why}); check tls_server_name", Code.NONE
+        return f"untrusted certificate at {name} ({why}); check ca_file", Code.SERVER_CERTIFICATE_UNTRUSTED
     if isinstance(error, TimeoutError):
-        return f"no answer from {name} in {round(seconds, 1):g}s"
+        return f"no answer from {name} in {round(seconds, 1):g}s", Code.UNREACHABLE
     if isinstance(error, ssl.SSLError):
-        ours = re.search("ALERT_.*(CERTIFICATE|UNKNOWN_CA)", error.reason or "")
-        advice = _about_our_certificate(config) if ours else "check the scheme and the certificate files"
-        return f"TLS with {name} failed ({error.reason}); {advice}"
+        failure = f"TLS with {name} failed ({error.reason})"
+        if re.search("ALERT_.*(CERTIFICATE|UNKNOWN_CA)", error.reason or ""):
+            return _about_our_certificate(failure, config)
+        return f"{failure}; check the scheme and the certificate files", Code.NONE
+    why = "the answer is not HTTP"
     if isinstance(error, http.client.RemoteDisconnected | http.client.IncompleteRead):
-        return f"cannot reach {name}: the connection was closed before the answer was whole"
-    if isinstance(error, OSError) and not isinstance(error, requests.RequestException):
-        return f"cannot reach {name}: {printable(error.strerror or str(error)[:100])}"
-    return f"cannot reach {name}: the answer is not HTTP"
+        why = "the connection was closed before the answer was whole"
+    elif isinstance(error, OSError) and not isinstance(error, requests.RequestException):
+        why = printable(error.strerror or str(error)[:100])
+    return f"cannot reach {name}: {why}", Code.UNREACHABLE
 
 
-def _about_our_certificate(config: VaultConfig) -> str:
+def _about_our_certificate(failure: str, config: VaultConfig) -> tuple[str, Code]:
     for setting, file in config.client_pair.items():
         if problem := tls.out_of_date(tls.Pem.read(file, setting, Unavailable)):
-            return problem
-    return "check client_cert_file"
+            return f"{failure}; {problem}", Code.CLIENT_CERTIFICATE_OUT_OF_DATE
+    return f"{failure}; check client_cert_file", Code.NONE
 
 
-def _gateway_cause(status: int, page: bytes, config: VaultConfig) -> str:
+def _gateway_cause(status: int, page: bytes, config: VaultConfig) -> tuple[str, Code]:
     if re.search(b"HTTP request (to an HTTPS server|was sent to HTTPS)", page):
-        return "the server wants https://"
+        return "the server wants https://", Code.NONE
     if b"SSL certificate" in page or status in (495, 496):
-        return f"the gateway wants another client certificate; {_about_our_certificate(config)}"
-    if status in (401, 403):
-        return "the answer is not Vault's; check the address, header_files and client_cert_file"
+        return _about_our_certificate("the gateway wants another client certificate", config)
     if status in (502, 503, 504):
-        return "the answer is not Vault's; the gateway or proxy cannot reach Vault"
-    return f"the answer is not Vault's; check {'proxy' if status == 407 else 'the address'}"
+        return "the answer is not Vault's; the gateway or proxy cannot reach Vault", Code.UNREACHABLE
+    suspects = "proxy" if status == 407 else "the address"
+    if status in (401, 403):
+        suspects = "the address, header_files and client_cert_file"
+    return f"the answer is not Vault's; check {suspects}", Code.NONE

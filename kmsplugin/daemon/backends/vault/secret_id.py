@@ -9,6 +9,7 @@ from msgspec import Struct
 from kmsplugin.daemon.backends.vault.connection import Call
 from kmsplugin.daemon.backends.vault.credentials import Credential, read_credential
 from kmsplugin.daemon.backends.vault.reply import Reply
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.schema import AppRoleAuth
 from kmsplugin.daemon.errors import LoginRejected, Unavailable
 
@@ -58,7 +59,9 @@ class SecretId:
             life = reply.part("data", _Life) if reply.ok and reply.body.get("data") else None
             if (reply.ok and (life is None or life.left < timedelta())) or "does not exist" in reply.errors:
                 self._life, self._looked_up = None, (None, 0)
-                raise LoginRejected(f"denied: Vault would reject the login at auth/{mount}: {_DEAD}")
+                raise LoginRejected(
+                    f"denied: Vault would reject the login at auth/{mount}: {_DEAD}", code=Code.SECRET_ID_UNUSABLE
+                )
             if not reply.ok and reply.status != 403:
                 raise reply.failure("look up its secret id")
         self._life, self._looked_up = life, (secrets, time.monotonic())
