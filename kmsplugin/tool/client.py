@@ -4,7 +4,7 @@ import re
 import secrets
 import socket
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 import grpc
 import msgspec
@@ -15,10 +15,11 @@ from kmsplugin import __version__
 from kmsplugin.daemon.address import SocketAddress
 from kmsplugin.daemon.backends import open_backend, settings_digest
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import BackendConfig
 from kmsplugin.daemon.core.report import BackendReport, Report, RestartReport
-from kmsplugin.daemon.errors import BadCiphertext, KmsError, Unavailable, UnknownKey, quoted
+from kmsplugin.daemon.errors import CODE_TRAILER, FIX_TRAILER, BadCiphertext, KmsError, Unavailable, UnknownKey, quoted
 from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.formats.recovery import PrivateKey
 from kmsplugin.daemon.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
@@ -83,13 +84,16 @@ class KmsPlugin:
         try:
             return call()
         except grpc.RpcError as error:
-            code, details = error.code(), error.details() or ""
+            status, details = error.code(), error.details() or ""
+            trailers: dict[str, Any] = dict(cast(Any, error.trailing_metadata()) or ())
         self._require_listener()
-        if code in _ANSWERS:
-            raise _ANSWERS[code](details)
-        if code == grpc.StatusCode.UNIMPLEMENTED:
+        if status in _ANSWERS:
+            fix = trailers.get(FIX_TRAILER, b"").decode(errors="replace")
+            cause = details.removesuffix(f"; {fix}")
+            raise _ANSWERS[status](cause, fix, code=Code(trailers.get(CODE_TRAILER, "")))
+        if status == grpc.StatusCode.UNIMPLEMENTED:
             raise UnknownCall(f"the server on {self.address} is not kmsplugin")
-        raise NoDaemon(f"the daemon on {self.address} does not answer ({code.name})", "see its log")
+        raise NoDaemon(f"the daemon on {self.address} does not answer ({status.name})", "see its log")
 
     def _require_listener(self) -> None:
         """gRPC says UNAVAILABLE for every failure to connect, so ask the kernel for the cause."""
@@ -98,11 +102,16 @@ class KmsPlugin:
             try:
                 probe.connect(self.address.raw)
             except PermissionError:
-                raise NotConnected(f"no permission for {self.address}", "run as root or as the daemon's user") from None
+                raise NotConnected(
+                    f"no permission for {self.address}",
+                    "run as root or as the daemon's user",
+                    code=Code.SOCKET_FORBIDDEN,
+                ) from None
             except OSError as error:
                 raise NotConnected(
                     f"no daemon on {self.address} ({error.strerror or 'timed out'})",
                     "start it, or name its socket with --config or --socket",
+                    code=Code.NO_DAEMON,
                 ) from None
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 import msgspec
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.tool.output import counted, say
 
 _DOCTOR_LEVELS = {"proven": "ok", "failed": "failure", "unproven": "warning", "warning": "warning"}
@@ -25,6 +26,8 @@ class Finding(msgspec.Struct, frozen=True, rename={"topic": "question", "message
     fix: str = ""
     follows: bool = False  # It is a consequence of the first finding, and needs no fix of its own.
     caution: str = ""  # What would make it worse.
+    code: Code = Code.NONE
+    about: tuple[str, ...] = ()  # The backends, key ids and objects that it concerns.
 
     def __str__(self) -> str:
         return f"{self.message}; {self.fix}" if self.fix else self.message
@@ -38,6 +41,8 @@ class Finding(msgspec.Struct, frozen=True, rename={"topic": "question", "message
             "mend": self.fix,
             "follows": self.follows,
             "caution": self.caution,
+            "code": self.code,
+            "about": self.about,
         }
 
 

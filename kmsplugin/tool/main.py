@@ -11,6 +11,7 @@ import click
 
 from kmsplugin import __version__
 from kmsplugin.daemon import files
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.errors import ConfigError, KmsError, unexpected
 from kmsplugin.daemon.options import HELP_SETTINGS, example
 from kmsplugin.tool.output import print_json, tell
@@ -95,6 +96,7 @@ def snapshot() -> None:
 def run(arguments: list[str]) -> int:
     if arguments[:1] != ["serve"]:
         files.read_pipes_once()
+    code = Code.NONE
     try:
         return int(root.main(arguments, "kmsplugin", standalone_mode=False) or 0)
     except click.exceptions.NoArgsIsHelpError as error:
@@ -102,18 +104,19 @@ def run(arguments: list[str]) -> int:
         return 2
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "kmsplugin"
-        code, message = 2, f"{error.format_message()}\nSee `{command} --help`."
+        status, message = 2, f"{error.format_message()}\nSee `{command} --help`."
     except click.Abort:
-        code, message = 1, "interrupted"
+        status, message = 1, "interrupted"
     except KmsError as error:
-        code, message = 2 if isinstance(error, ConfigError) else 1, str(error)
+        status, message = 2 if isinstance(error, ConfigError) else 1, str(error)
+        code = error.code
     except Exception as error:
-        code, message = 1, f"{unexpected(error)}; this is a bug in kmsplugin"
+        status, message = 1, f"{unexpected(error)}; this is a bug in kmsplugin"
         if isinstance(error, OSError) and error.errno in _OUTPUT_FAULTS and error.filename is None:
             message = f"cannot write the output, which is incomplete: {error.strerror}"
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would try the rest again as it exits.
     with contextlib.suppress(OSError):
         tell(f"kmsplugin: {message}")
         if "--json" in arguments:
-            print_json({"error": message}, ok=False)
-    return code
+            print_json({"error": message, "code": code}, ok=False)
+    return status

@@ -3,6 +3,7 @@
 import re
 
 from installer.tree import MANUAL
+from kmsplugin.daemon.codes import Code
 from tests.harness.processes import ROOT
 from tests.unit.tool.test_help import check_flags
 
@@ -43,3 +44,8 @@ def test_every_page_that_a_message_or_an_example_names_exists():
     assert len(named) > 40
     for source, target, anchor in named:
         assert_shipped(ROOT / target, anchor, source)
+
+
+def test_the_manual_lists_every_code():
+    table = (ROOT / "docs/commands.md").read_text().partition("### Codes")[2].partition("|")[2]
+    assert set(re.findall("`([a-z_]+)`", table)) == set(Code) - {Code.NONE}

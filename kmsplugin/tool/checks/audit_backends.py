@@ -32,8 +32,8 @@ def audit_backends(config: Config, pins: RejectedPins) -> tuple[list[Finding], s
         findings: list[Finding] = []
         listings.append(_examine(backend, config, pins, findings, writes=not listings))
         for finding in findings:
-            fix = fix_for(backend, finding.message, finding.fix) if finding.status == "failed" else finding.fix
-            found.append(replace(finding, topic=f"{name} {finding.topic}", fix=fix))
+            fix = fix_for(backend, finding.code) if finding.status == "failed" else ""
+            found.append(replace(finding, topic=f"{name} {finding.topic}", fix=fix or finding.fix))
     ids = [(name, [kek.id for kek in listing.keys]) for name, listing in zip(names, listings, strict=True) if listing]
     if conflict := shared_id(ids):
         found.append(Finding("failed", "config", conflict, "remove one of the two"))
@@ -56,7 +56,7 @@ def _examine(
                 attempt = partial(_as_reported, served.report) if served else partial(try_key, backend)
                 findings += _check_keys(attempt, listing, fix, writes=writes, hierarchy=policy.hierarchy)
             except KmsError as error:
-                findings.append(Finding("failed", "access", error.cause, error.fix or fix))
+                findings.append(Finding("failed", "access", error.cause, error.fix or fix, code=error.code))
             # What can be audited without the backend still is, and a failure is not reported twice.
             with contextlib.suppress(KmsError) if listing is None else contextlib.nullcontext():
                 for finding in admin.audit(hierarchy=policy.hierarchy) if admin else ():
@@ -69,7 +69,7 @@ def _examine(
 def _as_reported(report: BackendReport, kek: Kek, *, hierarchy: bool) -> None:
     """Each refresh of the daemon's has tried the key."""
     if report.state != "ok":
-        raise KmsError(report.cause)
+        raise KmsError(report.cause, code=report.code)
 
 
 def _check_keys(
@@ -82,14 +82,16 @@ def _check_keys(
     kek = listing.writer
     if not isinstance(kek, Kek):
         if writes or not listing.keys or not isinstance(kek, NoWritingKey):
-            yield Finding("failed" if writes else "warning", "keys", str(kek), fix)
+            yield Finding("failed" if writes else "warning", "keys", str(kek), fix, code=kek.code)
         return
     try:
         attempt(kek, hierarchy=False)
         yield Finding("proven", "round trip", f"{kek.id} wraps and unwraps")
     except KmsError as error:
         reader = "this is harmless if the backend is only allowed to decrypt; `kmsplugin verify` shows whether it can"
-        yield Finding("failed" if writes else "warning", "round trip", str(error), fix if writes else reader)
+        yield Finding(
+            "failed" if writes else "warning", "round trip", str(error), fix if writes else reader, code=error.code
+        )
     if not writes:
         return
     if hierarchy:
@@ -97,7 +99,13 @@ def _check_keys(
             attempt(kek, hierarchy=True)
             yield Finding("proven", "hierarchy", "derives the intermediate key")
         except KmsError as error:
-            yield Finding("failed", "hierarchy", str(error), f"set key_hierarchy = false, or fix the backend: {fix}")
+            yield Finding(
+                "failed",
+                "hierarchy",
+                str(error),
+                f"set key_hierarchy = false, or fix the backend: {fix}",
+                code=error.code,
+            )
     if kek.created is None:
         yield Finding("proven", "key age", "unknown, since the key was made with other tools")
     elif (age := datetime.now(UTC) - kek.created) > MAX_KEY_AGE:

@@ -9,8 +9,9 @@ from typing import Literal
 from msgspec.structs import replace
 
 from kmsplugin.daemon.address import SocketAddress
-from kmsplugin.daemon.config.schema import BackendConfig, Config
-from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.codes import Code
+from kmsplugin.daemon.config.schema import Config
+from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.errors import ConfigError, KmsError, quoted
 from kmsplugin.tool.checks.backend_fixes import fix_for
 from kmsplugin.tool.checks.facts import DaemonKeys, Facts, ThisNode
@@ -27,66 +28,80 @@ from kmsplugin.tool.node.find import Node
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG
 
 _FILE = "encryption config"
+# Warnings of the daemon's that other findings cover.
+_COVERED = (Code.KEY_UNKNOWN, Code.RELOAD_REFUSED, Code.RESTART_WOULD_FAIL, Code.SECRET_ID_RUNNING_OUT)
 
 
 def audit_daemon(config: Config, report: Report | KmsError, key_id: str | None, *, in_use: bool) -> Iterator[Finding]:
     """`key_id` is the one that `config` gives."""
     if isinstance(report, KmsError):
-        # No daemon is how a node looks before the first start. One that is there and silent is a fault.
-        if isinstance(report, NotConnected):
-            fix = "run this command as root" if "no permission" in report.cause else "run `systemctl start kmsplugin`"
-            yield Finding("failed" if in_use else "warning", "daemon", report.cause, fix)
-        else:
-            yield Finding(
-                "failed",
-                "daemon",
-                report.cause,
-                "read `journalctl -u kmsplugin`, and restart it once nothing else fails here",
-            )
+        yield _no_answer(report, in_use=in_use)
         return
-    keys, differs = (
-        DaemonKeys.of(report),
-        "if the backend passed above, the daemon's user or environment differs from yours",
-    )
-    if report.reload_problem and keys.problem == report.reload_problem:
-        yield Finding("failed", "daemon", keys.problem, "correct the config, and run `systemctl reload kmsplugin`")
-    else:
-        for finding in node_rules.of_writer(keys):
-            yield replace(finding, topic="daemon", fix=fix_for(config.backend[0], finding.message, differs))
-    yield from (replace(finding, topic="daemon", fix=differs) for finding in node_rules.of_readers(keys))
-    about_logins = [finding.message for finding in credentials_running_out(report.backends)]
-    for warning in report.warnings:
-        if any(quoted(missing) in warning for missing in report.missing_key_ids):
-            yield Finding("failed", "daemon", warning, RESTORE_KEY)
-        elif "log lines are being dropped" in warning:
-            yield Finding(
-                "warning", "daemon", warning, "calls are not affected; run `systemctl restart systemd-journald`"
-            )
-        elif warning not in (report.restart_problem, report.reload_problem, *about_logins):
-            yield Finding("warning", "daemon", warning, "see the daemon's log")
+    keys = DaemonKeys.of(report)
+    yield from _of_backends(config, keys)
+    yield from _of_warnings(report)
     if mismatch := version_mismatch(report):
         yield Finding("warning", "daemon", mismatch, "once nothing else fails here, restart the daemon")
     restart = []
     with contextlib.suppress(KmsError):
-        trial = DaemonClient(config.address).try_restart()
-        restart = list(next_event.of_restart(Facts(ThisNode(keys=keys), restart=trial)))
-        for settings, tried in zip(config.backend, trial.backends, strict=False):
-            for finding in credentials_running_out([tried]):
-                yield replace(finding, fix=fix_for(settings, finding.message, finding.fix))
-            restart = [_with_fix_for_login(each, settings, tried.cause) for each in restart]
-    yield from (replace(finding, topic="daemon") for finding in restart)
-    if not restart and report.state == "ok" and key_id not in (None, report.key_id):
+        restart = list(_of_restart(config, keys, DaemonClient(config.address).try_restart()))
+    yield from restart
+    if report.state != "ok" or any(finding.status != "warning" for finding in restart):
+        return
+    if key_id in (None, report.key_id):
+        yield Finding("proven", "daemon", f"serves {report.key_id} on {config.address}")
+    else:
         message = f"it encrypts with {report.key_id}, and this config gives {key_id}"
         yield Finding("warning", "daemon", message, "check that --config names the daemon's own config")
-    elif not restart and report.state == "ok":
-        yield Finding("proven", "daemon", f"serves {report.key_id} on {config.address}")
 
 
-def _with_fix_for_login(finding: Finding, settings: BackendConfig, cause: str) -> Finding:
-    """If the finding is about this backend's failed trial, the command that repairs it comes first."""
-    if finding.status == "failed" and cause and cause in finding.message and (fix := fix_for(settings, cause, "")):
-        return replace(finding, fix=fix, caution="do not restart the daemon until this is fixed")
-    return finding
+def _no_answer(error: KmsError, *, in_use: bool) -> Finding:
+    """No daemon is how a node looks before the first start. One that is there and silent is a fault."""
+    if not isinstance(error, NotConnected):
+        fix = "read `journalctl -u kmsplugin`, and restart it once nothing else fails here"
+        return Finding("failed", "daemon", error.cause, fix, code=error.code)
+    fix = "run this command as root" if error.code is Code.SOCKET_FORBIDDEN else "run `systemctl start kmsplugin`"
+    return Finding("failed" if in_use else "warning", "daemon", error.cause, fix, code=error.code)
+
+
+def _of_backends(config: Config, keys: DaemonKeys) -> Iterator[Finding]:
+    differs = "if the backend passed above, the daemon's user or environment differs from yours"
+    if keys.code is Code.RELOAD_REFUSED:
+        fix = "correct the config, and run `systemctl reload kmsplugin`"
+        yield Finding("failed", "daemon", keys.problem, fix, code=keys.code)
+    else:
+        for finding in node_rules.of_writer(keys):
+            yield replace(finding, topic="daemon", fix=fix_for(config.backend[0], finding.code) or differs)
+    for finding in node_rules.of_readers(keys):
+        yield replace(finding, topic="daemon", fix=differs)
+
+
+def _of_warnings(report: Report) -> Iterator[Finding]:
+    for key_id in report.missing_key_ids:
+        message = f"the apiserver recently asked for key id {quoted(key_id)}, which this node lacks"
+        yield Finding("failed", "daemon", message, RESTORE_KEY, code=Code.KEY_UNKNOWN, about=(key_id,))
+    for text, code in report.notices:
+        if code is Code.LOG_LINES_DROPPED:
+            fix = "calls are not affected; run `systemctl restart systemd-journald`"
+            yield Finding("warning", "daemon", text, fix, code=code)
+        elif code not in _COVERED:
+            yield Finding("warning", "daemon", text, "see the daemon's log", code=code)
+
+
+def _of_restart(config: Config, keys: DaemonKeys, trial: RestartReport) -> Iterator[Finding]:
+    settings = {tried.name: backend for tried, backend in zip(trial.backends, config.backend, strict=False)}
+
+    def repair(finding: Finding) -> str:
+        backend = next((settings[name] for name in finding.about if name in settings), None)
+        return fix_for(backend, finding.code) if backend else ""
+
+    for finding in credentials_running_out(trial.backends):
+        yield replace(finding, fix=repair(finding) or finding.fix)
+    for finding in next_event.of_restart(Facts(ThisNode(keys=keys), restart=trial)):
+        if finding.status == "failed" and (fix := repair(finding)):
+            yield replace(finding, topic="daemon", fix=fix, caution=next_event.DO_NOT_RESTART)
+        else:
+            yield replace(finding, topic="daemon")
 
 
 def audit_flag(node: Node, own: Path | None, named: Path | None) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import Config, LocalConfig
 from kmsplugin.daemon.core.report import Report
@@ -160,7 +161,7 @@ def _of_apiserver(survey: Survey, facts: Facts) -> Iterator[Finding]:
             f"this node's apiserver does not answer{': ' * bool(facts.api_problem)}{facts.api_problem}",
             fix,
         )
-    elif "permission denied" in local.kms_problem:
+    elif local.kms_code is Code.SOCKET_FORBIDDEN:
         fix = (
             "set socket_group to a group of the apiserver's user, and run `systemctl restart kmsplugin`. "
             "With SELinux, correct the socket's label"

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from kmsplugin.daemon.core.report import Report, RestartReport
+from kmsplugin.daemon.codes import Code
+from kmsplugin.daemon.core.report import BackendReport, Report, RestartReport
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.inventory import ObjectGroup
@@ -30,24 +31,29 @@ class DaemonKeys:
     migrating: bool = False
     lent: frozenset[str] = frozenset()  # KEK ids that it has only until a restart. They are not in `holds`.
     keyring: str = field(default="", compare=False)  # The file of its first local backend.
+    code: Code = Code.NONE  # Of the problem.
 
     @classmethod
     def of(cls, report: Report) -> "DaemonKeys":
         working = [backend for backend in report.backends if backend.state == "ok"]
         active = keyid.parse(report.key_id)
         staged = [key.id for key in report.backends[0].keys if active and key.version > active.version]
-        writer, *readers = ("" if b in working else f"{b.name} is {b.state}: {b.cause}" for b in report.backends)
+        writer, *readers = report.backends
+        problem, code = _problem_of(writer), writer.code
+        if not problem and report.reload_problem:
+            problem, code = report.reload_problem, Code.RELOAD_REFUSED
         return cls(
-            report.key_id,
-            frozenset(key.id for backend in working if not backend.lent for key in backend.keys),
-            frozenset(report.key_id.replace(active.kek, kek) for kek in staged) if active else frozenset(),
-            tuple(frozenset(key.id for key in backend.keys) for backend in working if backend.shared),
-            writer or report.reload_problem,
-            tuple(filter(None, readers)),
-            report.key_active_seconds,
-            report.migrating,
-            frozenset(key.id for backend in working if backend.lent for key in backend.keys),
-            next((backend.keyring for backend in report.backends if backend.keyring), ""),
+            writes=report.key_id,
+            holds=frozenset(key.id for backend in working if not backend.lent for key in backend.keys),
+            upcoming=frozenset(report.key_id.replace(active.kek, kek) for kek in staged) if active else frozenset(),
+            shared=tuple(frozenset(key.id for key in backend.keys) for backend in working if backend.shared),
+            problem=problem,
+            failing_readers=tuple(filter(None, map(_problem_of, readers))),
+            active_seconds=report.key_active_seconds,
+            migrating=report.migrating,
+            lent=frozenset(key.id for backend in working if backend.lent for key in backend.keys),
+            keyring=next((backend.keyring for backend in report.backends if backend.keyring), ""),
+            code=code,
         )
 
     @classmethod
@@ -62,6 +68,12 @@ class DaemonKeys:
     def opens(self, key_id: str) -> bool:
         parsed = keyid.parse(key_id)
         return parsed is not None and not self.holds.isdisjoint((parsed.kek, f"recovery:{parsed.recovery}"))
+
+
+def _problem_of(backend: BackendReport) -> str:
+    if backend.state == "ok":
+        return ""
+    return f"{backend.name} {'has failed' if backend.state == 'failed' else 'is degraded'}: {backend.cause}"
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,7 @@ class Apiserver:
     keys: DaemonKeys | None = None  # Its daemon's.
     started: float | None = None
     ready: bool = False
+    kms_code: Code = Code.NONE
 
 
 @dataclass(frozen=True)
@@ -119,11 +132,11 @@ class ThisNode:
     # For each other KMS v2 plugin in the rules, its key id, or why it gave none.
     plugin_key_ids: Mapping[str, str] = field(default_factory=dict)
     plugin_problems: Mapping[str, str] = field(default_factory=dict)
-    mount_problems: Sequence[tuple[str, str]] = ()  # Each with its fix.
-    # What would make a restarted apiserver or a rebooted node run something else than this, each with its fix.
-    start_problems: Sequence[tuple[str, str]] = ()
+    mount_problems: Sequence[Finding] = ()
+    # What would make a restarted apiserver or a rebooted node run something else than this.
+    start_problems: Sequence[Finding] = ()
     # The one of those by which a later drop-in of k3s or RKE2 takes our flags away.
-    overridden: tuple[str, str] | None = None
+    overridden: Finding | None = None
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,7 @@ class LocalKnowledge:
             shows_file=observation.version >= _SHOWS_FILE,
             key_digests=observation.key_digests,
             kms_problem=observation.kms_problem,
+            kms_code=observation.kms_code,
             wrote=observation.wrote,
             keys=self.keys if local else recorded_keys(record, observation) if record else None,
             started=observation.started,

@@ -20,6 +20,7 @@ from kmsplugin.tool.encryption.rules import NO_ENCRYPTION, EncryptionFile
 from kmsplugin.tool.etcd.opening import Opener
 from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.etcd.values import Provider
+from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.node import systemd
 from kmsplugin.tool.node.find import Node, means_daemon, options_of
 from kmsplugin.tool.node.flags import mount_problems
@@ -44,7 +45,8 @@ class NodeSetup:
         named, path = path is not None, path or (node.settings.file_of(ENCRYPTION_FLAG) if node else None)
         report = _refresh(key_source)
         distribution = distribution_of(node.settings) if node else None
-        overridden = distribution.overriding_drop_in() if distribution else None
+        drop_in_problem = distribution.overriding_drop_in() if distribution else None
+        overridden = Finding("failed", "seen", *drop_in_problem) if drop_in_problem else None
         here = ThisNode(
             has_apiserver=node is not None,
             keys=_keys(report),
@@ -86,8 +88,8 @@ class NodeSetup:
             setup = setup._with(mount_problems=list(mount_problems(node, daemon, endpoints)))
         return setup._with_plugins()
 
-    def with_start_problem(self, problem: str, fix: str) -> "NodeSetup":
-        return self._with(start_problems=[*self.here.start_problems, (problem, fix)])
+    def with_start_problem(self, problem: Finding) -> "NodeSetup":
+        return self._with(start_problems=[*self.here.start_problems, problem])
 
     def refreshed(self) -> "NodeSetup":
         report = _refresh(self.key_source)
@@ -119,7 +121,7 @@ class NodeSetup:
                 return None
             return self.key_source.unwrap(wrapped)
         except NoDaemon as error:
-            raise Unavailable(str(error)) from None
+            raise Unavailable(str(error), code=error.code) from None
 
     def _with_plugins(self) -> "NodeSetup":
         key_ids, problems = {}, {}
@@ -142,15 +144,19 @@ class NodeSetup:
         return replace(self, here=replace(self.here, **facts))
 
 
-def _start_problems(node: Node | None, daemon: SocketAddress) -> Iterator[tuple[str, str]]:
+def _start_problems(node: Node | None, daemon: SocketAddress) -> Iterator[Finding]:
     if node and daemon.is_at(Config().address) and systemd.installed() and systemd.active() and not systemd.enabled():
-        yield (
+        yield Finding(
+            "failed",
+            "seen",
             "kmsplugin.service is running but not enabled, so it would not start after a reboot",
             "run `systemctl enable kmsplugin`",
         )
     for path in other_manifests(node.settings) if node else ():
         command = shlex.join(["mv", "--backup=numbered", str(path), str(path.absolute().parent.parent)])
-        yield (
+        yield Finding(
+            "failed",
+            "seen",
             f"{path} is also an apiserver's manifest, and the kubelet may run it instead",
             f"move it out of that folder: `{command}`",
         )
@@ -164,7 +170,7 @@ def _refresh(key_source: KeySource) -> Report | NoDaemon:
 
 
 def _keys(report: Report | NoDaemon) -> DaemonKeys:
-    return DaemonKeys.of(report) if isinstance(report, Report) else DaemonKeys(problem=str(report))
+    return DaemonKeys.of(report) if isinstance(report, Report) else DaemonKeys(problem=str(report), code=report.code)
 
 
 def _may_exist(path: Path) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.report import BackendReport, Report
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.finding import Finding
@@ -13,7 +14,14 @@ def credentials_running_out(backends: Sequence[BackendReport]) -> Iterator[Findi
     for backend in backends:
         if backend.credential_warning:
             fix = "write a new secret id to its file; `kmsplugin doctor` prints the command"
-            yield Finding("warning", "login", f"{backend.name}: {backend.credential_warning}", fix)
+            yield Finding(
+                "warning",
+                "login",
+                f"{backend.name}: {backend.credential_warning}",
+                fix,
+                code=Code.SECRET_ID_RUNNING_OUT,
+                about=(backend.name,),
+            )
 
 
 def risks_of(report: Report) -> Iterator[Finding]:

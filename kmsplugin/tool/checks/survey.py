@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from kmsplugin.daemon.address import SocketAddress
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.tool.checks.etcds import EtcdFlags, Stores, open_stores
@@ -24,6 +25,7 @@ from kmsplugin.tool.etcd.client import Etcd
 from kmsplugin.tool.etcd.inventory import take_inventory
 from kmsplugin.tool.etcd.opening import Opener
 from kmsplugin.tool.etcd.resources import EVERYTHING, Resource, Selection
+from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.kube import leases
 from kmsplugin.tool.kube.apiservers import ApiserverFinder, Observation
 from kmsplugin.tool.kube.client import ApiError, Kube, Unauthorized, Unreachable
@@ -111,9 +113,8 @@ class Survey:
             problem = (
                 f"{self.node.settings.source} gives the apiserver {own or 'no EncryptionConfiguration'}, not {named}"
             )
-            return setup.with_start_problem(
-                problem, "leave --encryption-config out, or ask with --next-encryption-config"
-            )
+            fix = "leave --encryption-config out, or ask with --next-encryption-config"
+            return setup.with_start_problem(Finding("failed", "seen", problem, fix, code=Code.FILE_NOT_IN_USE))
         return setup
 
     @cached_property

@@ -44,12 +44,13 @@ def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> in
             if isinstance(settings, LocalConfig):
                 retired[name] = _archived(settings)
             only_decrypts = keys and isinstance(listing.writer, NoWritingKey)
-            cause = "" if listing.active or only_decrypts else str(listing.writer)
+            problem = listing.writer if isinstance(listing.writer, KmsError) and not only_decrypts else KmsError()
         except KmsError as error:
-            keys, cause = (), str(error)
+            keys, problem = (), error
+        cause = str(problem)
         keyring = str(settings.keyring) if isinstance(settings, LocalConfig) else ""
         state: State = "failed" if cause else "ok"
-        reports.append(BackendReport(name, not reports, state, cause, keys=keys, keyring=keyring))
+        reports.append(BackendReport(name, not reports, state, cause, keys=keys, keyring=keyring, code=problem.code))
     problems = [f"{report.name}: {report.cause}" for report in reports if report.cause]
     if as_json:
         versions = {name: list(keks) for name, keks in retired.items() if keks}
@@ -59,8 +60,8 @@ def key_list(source: ConfigSource, token_file: Path | None, as_json: bool) -> in
     ]:
         old = [_retired_row(name, version, kek) for name, keks in retired.items() for version, kek in keks.items()]
         print_table(("KEY ID", "VERSION", "CREATED", "ROLE"), [*old, *rows])
-    for problem in problems:
-        tell(f"kmsplugin: {problem}")
+    for line in problems:
+        tell(f"kmsplugin: {line}")
     return 1 if problems else 0
 
 

@@ -1,12 +1,11 @@
 """`kmsplugin status`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import click
 
 from kmsplugin.daemon.config.load import ConfigSource
-from kmsplugin.daemon.core.report import BackendReport, Report
+from kmsplugin.daemon.core.report import BackendReport, Notice, Report
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.client import daemon_of, version_mismatch
 from kmsplugin.tool.commands.options import command, json_option
@@ -24,7 +23,7 @@ def status(source: ConfigSource, live: bool, as_json: bool) -> int:
     """
     report = daemon_of(source).report()
     if mismatch := version_mismatch(report):
-        report = replace(report, warnings=(*report.warnings, mismatch))
+        report = report.with_notices([Notice(mismatch)])
     ok = live or report.state != "failed"
     if as_json:
         print_json(report, ok=ok)

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from typing import Literal, NamedTuple
 
-from kmsplugin.daemon.errors import BadCiphertext, Unavailable, UnknownKey
+from kmsplugin.daemon.codes import Code
+from kmsplugin.daemon.errors import BadCiphertext, KmsError, Unavailable, UnknownKey
 from kmsplugin.daemon.formats import keyid, recovery
 from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.tool.etcd import values
@@ -26,6 +27,8 @@ class Protection(NamedTuple):
     key_id: str = ""
     transit_version: int | None = None  # For a DEK that vault-kubernetes-kms wrapped.
     sealed_to: str | None = None  # The fingerprint of the recovery key that covers it.
+    code: Code = Code.NONE  # Of the problem.
+    fix: str = ""  # The backend's own advice, with which the problem ends.
 
     @property
     def ours(self) -> bool:
@@ -50,7 +53,7 @@ class Opener:
         self._deks: dict[tuple[str, bytes], tuple[Protection, bytes | None]] = {}
         self._unwrapping: dict[tuple[str, bytes], Future[tuple[Protection, bytes | None]]] = {}
         self._key_ids: set[tuple[str, str]] = set()
-        self._unavailable: dict[tuple[str, str], str] = {}
+        self._unavailable: dict[tuple[str, str], Unavailable] = {}
 
     @property
     def deks(self) -> int:
@@ -107,23 +110,24 @@ class Opener:
         try:
             return protection, values.open_with_dek(dek, record.dek_type, data, etcd_key)
         except BadCiphertext as error:
-            return protection._replace(outcome="damaged", problem=str(error)), None
+            return protection._replace(outcome="damaged", problem=str(error), code=error.code), None
 
     def _open_dek(self, name: str, wrapped: WrappedDek, provider: Provider | None) -> tuple[Protection, bytes | None]:
-        def ending(outcome: Readability, problem: str = "") -> Protection:
+        def ending(outcome: Readability, error: KmsError | None = None) -> Protection:
             version, sealed_to = wrapped.plain_transit_version(), recovery.sealed_to(wrapped)
-            return Protection(name, outcome, problem, wrapped.key_id, version, sealed_to)
+            protection = Protection(name, outcome, "", wrapped.key_id, version, sealed_to)
+            return protection._replace(problem=str(error), code=error.code, fix=error.fix) if error else protection
 
         if problem := self._unavailable.get((name, wrapped.key_id)):
             return ending("unavailable", problem), None
         try:
             dek = self._unwrap(provider, wrapped) if self._unwrap else None
         except BadCiphertext as error:
-            return ending("damaged", str(error)), None
+            return ending("damaged", error), None
         except UnknownKey as error:
-            return ending("no key", str(error)), None
+            return ending("no key", error), None
         except Unavailable as error:
             # The id's other DEKs would each wait for the same answer.
-            self._unavailable[name, wrapped.key_id] = str(error)
-            return ending("unavailable", str(error)), None
+            self._unavailable[name, wrapped.key_id] = error
+            return ending("unavailable", error), None
         return ending("untried" if dek is None else "opens"), dek

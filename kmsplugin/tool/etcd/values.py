@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from nacl.exceptions import CryptoError
 from nacl.secret import SecretBox
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.errors import BadCiphertext
 from kmsplugin.tool.rpc import stored_pb2
 
@@ -85,7 +86,9 @@ def open_with_dek(dek: bytes, dek_type: int, data: bytes, etcd_key: bytes) -> by
             raise BadCiphertext("its KMS record is damaged, or from a newer Kubernetes")
         return _open_gcm(dek, data, etcd_key)
     except (InvalidTag, ValueError):
-        raise BadCiphertext("its DEK opens, but its body was altered, or copied from another etcd key") from None
+        raise BadCiphertext(
+            "its DEK opens, but its body was altered, or copied from another etcd key", code=Code.OBJECT_ALTERED
+        ) from None
 
 
 def open_with_key(provider: Provider, key: bytes, value: bytes, etcd_key: bytes) -> bytes:

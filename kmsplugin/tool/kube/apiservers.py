@@ -9,6 +9,7 @@ from typing import TypeVar
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.tool.kube.client import ApiError, Kube, Unreachable, Untrusted, server_time
 from kmsplugin.tool.kube.leases import Lease, digest
 from kmsplugin.tool.node.processes import same_start
@@ -52,6 +53,11 @@ class Observation:
     # Whether --disabled-metrics is in use. If so, the absence of a metric shows nothing.
     metrics_disabled: bool = False
     failed_reads: bool = False  # Whether it has ever failed to decrypt a stored value.
+
+    @property
+    def kms_code(self) -> Code:
+        """The apiserver passes on the kernel's words for why it cannot connect."""
+        return Code.SOCKET_FORBIDDEN if "permission denied" in self.kms_problem else Code.NONE
 
     def same_apiserver(self, other: "Observation") -> bool:
         if self.identity or other.identity:

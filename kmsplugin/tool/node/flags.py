@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kmsplugin.daemon.address import SocketAddress
+from kmsplugin.daemon.codes import Code
 from kmsplugin.tool.encryption.endpoint import socket_of
+from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.node.find import KUBESPRAYS_FILE, Node
 from kmsplugin.tool.node.rancher import Distribution
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG, RELOAD_FLAG, ApiserverSettings, Mount
@@ -100,14 +102,14 @@ def flags_to_keep(settings: ApiserverSettings, daemon: SocketAddress) -> FlagCha
     )
 
 
-def mount_problems(node: Node, daemon: SocketAddress, endpoints: list[str]) -> Iterator[tuple[str, str]]:
-    """Each problem with its fix. `endpoints` are those of the providers that mean the daemon."""
+def mount_problems(node: Node, daemon: SocketAddress, endpoints: list[str]) -> Iterator[Finding]:
+    """`endpoints` are those of the providers that mean the daemon."""
     settings = node.settings
     file = settings.flags.get(ENCRYPTION_FLAG)
     if file and settings.host_path(file) is None:
-        yield f"{settings.source} does not mount {file}", _mount(Path(file).parent)
+        yield _problem(f"{settings.source} does not mount {file}", _mount(Path(file).parent), Code.NOT_MOUNTED)
     elif (alone := _mounted_alone(settings)) and node.process and not _sees(node.process.pid, str(file), alone):
-        yield (
+        yield _problem(
             f"{alone} is mounted on its own, and the running apiserver does not see it as it is now",
             "run `kmsplugin enable`, which mounts a folder in its place",
         )
@@ -118,26 +120,25 @@ def mount_problems(node: Node, daemon: SocketAddress, endpoints: list[str]) -> I
     for endpoint in endpoints:
         inside = socket_of(endpoint)
         if inside is None or settings.host_socket(endpoint) is None:
-            yield (
+            yield _problem(
                 f"{settings.source} does not mount {socket.parent}, so the apiserver cannot reach the socket",
                 _mount(socket.parent),
+                Code.NOT_MOUNTED,
             )
         elif any(mount.host == socket for mount in settings.mounts or ()):
-            yield (
+            yield _problem(
                 f"{settings.source} mounts the socket itself, but the daemon creates a new one at each start",
                 _mount(socket.parent),
             )
         elif node.process and socket.exists() and not _sees(node.process.pid, inside.name, socket):
-            yield (
+            yield _problem(
                 f"the running apiserver does not see {socket}; was its folder made again since it started?",
                 "restart the apiserver",
             )
 
 
-def access_problems(
-    settings: ApiserverSettings, file: Path | None, daemon: SocketAddress | None
-) -> Iterator[tuple[str, str]]:
-    """For an apiserver that does not run as root. Each problem comes with its fix."""
+def access_problems(settings: ApiserverSettings, file: Path | None, daemon: SocketAddress | None) -> Iterator[Finding]:
+    """For an apiserver that does not run as root."""
 
     def lacks(path: Path, right: int) -> bool:
         with contextlib.suppress(OSError):
@@ -151,17 +152,21 @@ def access_problems(
     who, group = f"the apiserver runs as user {settings.user}, who may not", settings.groups[0]
     if file and (lacks(file, os.R_OK) or lacks(file.parent, os.X_OK)):
         paths = shlex.join([str(file.parent), str(file)])
-        yield f"{who} read {file}", f"run `chgrp {group} {paths} && chmod g+rX {paths}`"
+        yield _problem(f"{who} read {file}", f"run `chgrp {group} {paths} && chmod g+rX {paths}`")
     if (
         daemon
         and not daemon.abstract
         and (lacks(Path(daemon.name), os.W_OK) or lacks(Path(daemon.name).parent, os.X_OK))
     ):
-        yield (
+        yield _problem(
             f"{who} use the socket {daemon}",
             f"set socket_group = {group} in the daemon's config, give the socket's folder mode 755, and restart the "
             "daemon; docs/daemon.md#the-systemd-unit has the drop-in that its unit needs for that",
         )
+
+
+def _problem(message: str, fix: str, code: Code = Code.NONE) -> Finding:
+    return Finding("failed", "seen", message, fix, code=code)
 
 
 def _mount(folder: Path) -> str:

@@ -225,7 +225,7 @@ def test_a_backend_leaves_the_config_only_once_nothing_is_under_it(new_cluster, 
     assert "name a version" in node.run("key", "retire", code=2).stderr
     node.check(*node.draft_config(*vault_only))
     broken = node.draft_config(transit.backend(key="absent"), *vault_only)
-    assert "is failed" in node.check(*broken, code=1)
+    assert "has failed" in node.check(*broken, code=1)
 
 
 @pytest.mark.slow

@@ -142,7 +142,7 @@ class ProviderChange:
             self._write(look, file)
         daemon = self._request.daemon
         if self._request.enabling and (problems := list(access_problems(settings, look.file, daemon))):
-            raise NeedsOperator([Finding("failed", "seen", *each) for each in problems])
+            raise NeedsOperator(problems)
         if distribution := distribution_of(settings):
             files.write_drop_in(distribution, look)
             raise _needs_restart(distribution)

@@ -1,9 +1,9 @@
 """The command that gets stored objects readable again. A word in capitals is for the operator to fill in."""
 
-import re
 import shlex
 from pathlib import Path
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.etcd import layout
@@ -47,16 +47,16 @@ def _new_file(facts: Facts, flags: list[str], group: ObjectGroup | None) -> str:
     return f"run `(umask 077; {command} > {draft}) && mv --backup=numbered {draft} {file}`. {_THEN_LOAD}"
 
 
-def if_key_is_gone(facts: Facts, cause: str, protection: Protection) -> str | None:
+def if_key_is_gone(facts: Facts, code: Code, protection: Protection) -> str | None:
     """The daemon says to make a key, since it cannot know that objects are stored under the one that is gone."""
-    if "no such key" in cause:
+    if code is Code.NO_SUCH_KEY:
         make = (
             "kmsplugin key init --force --token-file TOKEN_FILE"
             if protection.key_id.startswith("vault:")
             else "kmsplugin key init --force"
         )
         return f"restore that key from the backend's own backup. A new key opens nothing. {_recover(protection, make)}"
-    if re.search("there is no keyring|cannot read keyring .*: No such file", cause):
+    if code is Code.KEYRING_MISSING:
         if facts.here.keys.writes:
             return f"run {IMPORT}. If there is no copy, follow docs/migration.md#a-deleted-keyring"
         return f"run {IMPORT}. A new keyring opens nothing. {_recover(protection, 'kmsplugin key init --force')}"
@@ -65,8 +65,8 @@ def if_key_is_gone(facts: Facts, cause: str, protection: Protection) -> str | No
 
 def how_to_get_key(facts: Facts, protection: Protection) -> str:
     keys, wanted = facts.here.keys, keyid.parse(protection.key_id)
-    if retired := re.search("`vault write [^`]*`", protection.problem):
-        return f"run {retired[0]}, and then `kmsplugin migrate`"
+    if protection.code is Code.KEY_RETIRED:
+        return f"{protection.fix}, and then `kmsplugin migrate`"
     versions = [
         each.version for each in map(keyid.parse, keys.holds) if each and wanted and each.backend == wanted.backend
     ]
@@ -103,7 +103,9 @@ def _recover(protection: Protection, make_key: str = "") -> str:
             "No recovery key covers these objects. If the key is lost for good, "
             "only an apiserver that has not restarted can still rewrite them; see docs/migration.md#a-lost-kek"
         )
-    command = f"{make_key} && " * bool(make_key) + "kmsplugin migrate --recovery-key RECOVERY_KEY"
+    command = "kmsplugin migrate --recovery-key RECOVERY_KEY"
+    if make_key:
+        command = f"{make_key} && {command}"
     return (
         f"If it is lost for good, recover with the recovery key {protection.sealed_to}: `{command}`. "
         "With several nodes, see docs/migration.md#a-lost-kek"

@@ -7,7 +7,6 @@ from dataclasses import replace
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, Facts
 from kmsplugin.tool.checks.rules import visibility
-from kmsplugin.tool.checks.rules.visibility import SEE_ABOVE
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.resources import EVERYTHING, SECRETS, Resource
 from kmsplugin.tool.etcd.values import Provider
@@ -113,7 +112,7 @@ def _unhealthy(servers: Iterable[Apiserver]) -> Iterator[Finding]:
 
 def _pairs(facts: Facts, pairs: Iterable[tuple[Apiserver, Apiserver]]) -> Iterator[Finding]:
     if facts.api_problem:
-        yield Finding("unproven", "agree", "the apiservers were not seen", SEE_ABOVE)
+        yield visibility.for_lack_of_sight("agree", "the apiservers were not seen")
     for writer, reader in pairs:
         if writer.rules is None or reader.rules is None:
             yield from _without_rules(writer, reader)
@@ -148,7 +147,7 @@ def _without_rules(writer: Apiserver, reader: Apiserver) -> Iterator[Finding]:
                 yield Finding("failed", "agree", message, _READ_FIRST)
     unknown = writer if writer.rules is None else reader
     message = f"it is not known which providers {_called(unknown)} uses"
-    yield Finding("unproven", "agree", message, SEE_ABOVE)
+    yield visibility.for_lack_of_sight("agree", message)
 
 
 def _keys(facts: Facts, writer: Apiserver, provider: Provider, reader: Apiserver, match: Provider) -> Iterator[Finding]:
@@ -171,11 +170,11 @@ def _keys(facts: Facts, writer: Apiserver, provider: Provider, reader: Apiserver
         if key_id and match.ours and reader.keys:
             when = "lacks it" if reader.local else "lacked it at its last check"
             fix = "give that node the key: import the keyring, or add the backend. Then run `kmsplugin check` on it"
-            yield Finding("failed", "agree", f"{claim}, and {_called(reader)} {when}", fix)
+            yield Finding("failed", "agree", f"{claim}, and {_called(reader)} {when}", fix, about=(key_id,))
         else:
             message = f"{claim}, and it is not known that {_called(reader)} has it"
             fix = "run `kmsplugin check` on both nodes, which records their keys, and then run it here again"
-            yield Finding("unproven", "agree", message, fix)
+            yield Finding("unproven", "agree", message, fix, about=(key_id,) if key_id else ())
 
 
 def _holds(facts: Facts, reader: Apiserver, provider: Provider, key_id: str) -> bool:

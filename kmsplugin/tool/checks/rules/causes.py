@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.rules import advice, node, objects
 from kmsplugin.tool.checks.rules.objects import describe
-from kmsplugin.tool.checks.rules.visibility import SEE_ABOVE
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.finding import Finding
@@ -47,15 +47,16 @@ def _causes(facts: Facts, plugin: Finding | None) -> Iterator[_Cause]:
     in_use = bool(ours) or (here.rules is not None and any(each.ours for each in here.rules.all_providers))
     if here.overridden:
         # Every other finding is about the settings that this leaves, and its fix may be a restart.
-        yield _Cause(_failure("seen", *here.overridden, _KEEP_APISERVERS), lambda other: True)
+        yield _Cause(replace(here.overridden, caution=_KEEP_APISERVERS), lambda other: True)
     yield from _of_file(facts)
     if plugin and in_use:
-        if ours and (fix := advice.if_key_is_gone(facts, plugin.message, ours[0].protection)):
+        if ours and (fix := advice.if_key_is_gone(facts, plugin.code, ours[0].protection)):
             plugin = replace(plugin, fix=fix)
         yield _of_node(replace(plugin, caution=f"{KEEP_RUNNING}. {_KEEP_OBJECTS}"))
-    for problem, _ in here.mount_problems:
-        if "does not mount" in problem:
-            yield _of_node(_failure("seen", problem, "run `kmsplugin enable`, which adds the mount", _KEEP_APISERVERS))
+    for problem in here.mount_problems:
+        if problem.code is Code.NOT_MOUNTED:
+            fix = "run `kmsplugin enable`, which adds the mount"
+            yield _of_node(replace(problem, fix=fix, caution=_KEEP_APISERVERS))
     yield from _of_objects(facts)
     if not in_use and (finding := node.not_encrypting(here, SECRETS)):
         yield _Cause(finding, lambda other: other.topic == "encrypted")
@@ -98,7 +99,7 @@ def _of_objects(facts: Facts) -> Iterator[_Cause]:
             and protection.key_id
             and protection.key_id not in opened
             and group.count > 1
-            and "its DEK opens" not in protection.problem
+            and protection.code is not Code.OBJECT_ALTERED
         ):
             message = (
                 f"nothing under {protection.key_id} opens, so another key may have taken its place: {finding.message}"
@@ -121,20 +122,23 @@ def _failure(topic: str, message: str, fix: str, caution: str) -> Finding:
 def _of_node(finding: Finding) -> _Cause:
     """While the node cannot decrypt, little else that the rules say can be trusted. Plaintext is a fault of its own."""
     topics = ("opens", "agree", "encrypted", "daemon", "apiserver")
-    return _Cause(
-        finding,
-        lambda other: (other.topic in topics and not other.message.endswith(": plaintext")) or _of_apiserver(other),
-    )
+
+    def explains(other: Finding) -> bool:
+        if other.code is Code.PLAINTEXT:
+            return False
+        return other.topic in topics or other.code is Code.APISERVERS_UNSEEN
+
+    return _Cause(finding, explains)
 
 
 def _about(groups: Sequence[ObjectGroup]) -> Callable[[Finding], bool]:
-    names = [describe(group) for group in groups] + [
-        group.protection.key_id for group in groups if group.protection.key_id and group.protection.outcome != "damaged"
-    ]
-    return lambda other: (
-        other.topic == "apiserver" or _of_apiserver(other) or any(name in other.message for name in names)
-    )
+    """Objects that do not open explain whatever else concerns them, and unless they are damaged, their key."""
+    subjects = {objects.object_name(group) for group in groups}
+    subjects |= {group.protection.key_id for group in groups if group.protection.outcome != "damaged"}
 
+    def explains(other: Finding) -> bool:
+        if other.topic == "apiserver" or other.code is Code.APISERVERS_UNSEEN:
+            return True
+        return not subjects.isdisjoint(other.about)
 
-def _of_apiserver(finding: Finding) -> bool:
-    return finding.fix == SEE_ABOVE or "could not be asked how they encrypt" in finding.message
+    return explains

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.errors import quoted
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Apiserver, Facts
 from kmsplugin.tool.checks.rules import visibility
 from kmsplugin.tool.checks.rules.agreement import resources_in
 from kmsplugin.tool.checks.rules.node import described, not_encrypting
-from kmsplugin.tool.checks.rules.objects import describe, how_to_rewrite
-from kmsplugin.tool.checks.rules.visibility import SEE_ABOVE
+from kmsplugin.tool.checks.rules.objects import describe, how_to_rewrite, subjects
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.inventory import ObjectGroup
@@ -52,7 +52,7 @@ def written(facts: Facts, chosen: ChosenResources) -> Iterator[Finding]:
     for server in filter(visibility.shows_keys, facts.apiservers):
         yield from _under_active_key(facts, server, _resources(facts, chosen))
     if facts.api_problem or facts.here.rules is None or any(server.rules is None for server in facts.apiservers):
-        yield Finding("unproven", "encrypted", "not every apiserver is known to encrypt with the active key", SEE_ABOVE)
+        yield visibility.for_lack_of_sight("encrypted", "not every apiserver is known to encrypt with the active key")
 
 
 def able_to_follow(facts: Facts, chosen: ChosenResources) -> Iterator[Finding]:
@@ -97,7 +97,8 @@ def stored(facts: Facts, chosen: ChosenResources) -> Iterator[Finding]:
             fix = activate_staged(facts, group.protection.key_id) or how_to_rewrite(
                 facts, group, ", once every apiserver encrypts them with kmsplugin"
             )
-            yield Finding("failed", "encrypted", f"{describe(group)}: {problem}", fix)
+            code = Code.PLAINTEXT if group.protection.provider == IDENTITY.name else Code.NONE
+            yield Finding("failed", "encrypted", f"{describe(group)}: {problem}", fix, code=code, about=subjects(group))
 
 
 def activate_staged(facts: Facts, key_id: str) -> str | None:
@@ -228,4 +229,5 @@ def _under_active_key(facts: Facts, server: Apiserver, resources: list[Resource]
             "encrypted",
             f"apiserver {server.name} encrypts with {theirs}, not {active}",
             activate_staged(facts, theirs) or fix,
+            about=tuple(sorted({facts.key_ids[each] for each in shown if each in facts.key_ids})),
         )

@@ -9,7 +9,7 @@ from kmsplugin.tool.checks.rules.objects import describe
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.finding import Finding
 
-_DO_NOT_RESTART = "do not restart the daemon until this is fixed"
+DO_NOT_RESTART = "do not restart the daemon until this is fixed"
 
 
 def problems(facts: Facts) -> list[Finding]:
@@ -29,7 +29,7 @@ def of_restart(facts: Facts) -> Iterator[Finding]:
             "finish its upgrade by restarting it, once `kmsplugin doctor` shows no failure",
         )
     elif restart.config_problem:
-        yield Finding("failed", "opens", f"the daemon would not start again: {restart.config_problem}", _DO_NOT_RESTART)
+        yield Finding("failed", "opens", f"the daemon would not start again: {restart.config_problem}", DO_NOT_RESTART)
     elif restart.changed_settings:
         yield _unloaded(facts, restart)
     else:
@@ -42,7 +42,14 @@ def of_restart(facts: Facts) -> Iterator[Finding]:
             repair = "fix that cause" if backend.name == "local" else "put a working credential in the backend's file"
             untried = "run `kmsplugin check`" if backend.name.startswith("vault:") else "reload the daemon"
             fix = repair if backend.state == "failed" else untried
-            yield Finding("failed" if certain else "unproven", "opens", message, f"{fix}, and {_DO_NOT_RESTART}")
+            yield Finding(
+                "failed" if certain else "unproven",
+                "opens",
+                message,
+                f"{fix}, and {DO_NOT_RESTART}",
+                code=backend.code,
+                about=(backend.name,),
+            )
 
 
 def of_down_nodes(facts: Facts) -> Iterator[Finding]:

@@ -32,12 +32,13 @@ def of_file(here: ThisNode) -> Iterator[Finding]:
 
 
 def of_mounts(here: ThisNode) -> Iterator[Finding]:
-    return (Finding("failed", "seen", problem, fix) for problem, fix in (*here.mount_problems, *here.start_problems))
+    yield from here.mount_problems
+    yield from here.start_problems
 
 
 def of_writer(keys: DaemonKeys) -> Iterator[Finding]:
     if keys.problem:
-        yield Finding("failed", "seen", f"kmsplugin: {keys.problem}", _SEE_DOCTOR)
+        yield Finding("failed", "seen", f"kmsplugin: {keys.problem}", _SEE_DOCTOR, code=keys.code)
 
 
 def of_readers(keys: DaemonKeys) -> Iterator[Finding]:

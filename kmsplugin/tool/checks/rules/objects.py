@@ -28,6 +28,16 @@ def describe(group: ObjectGroup) -> str:
     )
 
 
+def object_name(group: ObjectGroup) -> str:
+    """That of its first object, which tells one group from another."""
+    return "/".join([layout.label(group.resource), *group.examples[:1]])
+
+
+def subjects(group: ObjectGroup) -> tuple[str, ...]:
+    """What a finding on these objects is about."""
+    return tuple(filter(None, (object_name(group), group.protection.key_id)))
+
+
 def summary(facts: Facts) -> str:
     return f"this node can read every stored object ({sum(group.count for group in facts.groups)} in all)"
 
@@ -49,7 +59,11 @@ def open_here(facts: Facts) -> Iterator[Finding]:
             if here.rules is not None:
                 fix = "kmsplugin cannot ask a KMS v1 plugin, so move them with `kmsplugin reencrypt`"
             yield Finding(
-                "unproven", "opens", f"{describe(group)} under {protection.provider} could not be tested", fix
+                "unproven",
+                "opens",
+                f"{describe(group)} under {protection.provider} could not be tested",
+                fix,
+                about=subjects(group),
             )
         elif protection.outcome != "opens":
             yield unopened(group)
@@ -59,7 +73,8 @@ def unopened(group: ObjectGroup) -> Finding:
     protection = group.protection
     no_key = RESTORE_KEY if protection.provider.startswith(KMS_V2) else "put the earlier key back in the file"
     fix = {"damaged": _RESTORE_OBJECT, "unavailable": _FIX_BACKEND, "no key": no_key}[protection.outcome]
-    return Finding("failed", "opens", f"{describe(group)} cannot be decrypted: {protection.problem}", fix)
+    message = f"{describe(group)} cannot be decrypted: {protection.problem}"
+    return Finding("failed", "opens", message, fix, code=protection.code, about=subjects(group))
 
 
 def stranded(facts: Facts) -> Iterator[tuple[ObjectGroup, Finding]]:
@@ -114,7 +129,13 @@ def open_elsewhere(facts: Facts) -> Iterator[Finding]:
                 yield _stranded(group, f"the file that apiserver {server.name} has loaded")
             elif server.keys and key_id != keys.writes and keys.opens(key_id) and not server.keys.opens(key_id):
                 message = f"{describe(group)}: stored under {key_id}, which {server.name} lacked at its last check"
-                yield Finding("failed", "opens", message, "give it that key, and run `kmsplugin check` there")
+                yield Finding(
+                    "failed",
+                    "opens",
+                    message,
+                    "give it that key, and run `kmsplugin check` there",
+                    about=subjects(group),
+                )
 
 
 def _stranded(group: ObjectGroup, file: str) -> Finding:
@@ -125,6 +146,7 @@ def _stranded(group: ObjectGroup, file: str) -> Finding:
         "opens",
         f"{describe(group)}: stored {how}, but {file} has no {provider} for {resource}",
         f"keep that provider, or put it back, until `kmsplugin reencrypt --resource {resource}` has moved them",
+        about=subjects(group),
     )
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from kmsplugin.daemon.codes import Code
 from kmsplugin.tool.checks.facts import Apiserver, Facts
 from kmsplugin.tool.finding import Finding
 
 OLDEST = (1, 29)
-SEE_ABOVE = "fix the findings above, and then check again"
 _EVERY_ETCD = "name every etcd with --etcd A,B, or run this on a control-plane node with no --etcd"
 
 
@@ -56,7 +56,9 @@ def of_apiservers(facts: Facts) -> Iterator[Finding]:
         message = (
             f"the apiservers{f' ({names})' if names else ''} could not be asked how they encrypt: {facts.api_problem}"
         )
-        yield Finding("unproven", "seen", message, api_fix(facts, "deploy/rbac-check.yaml"))
+        yield Finding(
+            "unproven", "seen", message, api_fix(facts, "deploy/rbac-check.yaml"), code=Code.APISERVERS_UNSEEN
+        )
         return
     for server in facts.apiservers:
         if server.address is None:
@@ -65,6 +67,12 @@ def of_apiservers(facts: Facts) -> Iterator[Finding]:
             yield too_old(server)
         elif server.rules is None:
             yield _unknown_file(server, facts.here.file or "its EncryptionConfiguration")
+
+
+def for_lack_of_sight(topic: str, message: str) -> Finding:
+    """What cannot be proven because of something that `of_apiservers` reports."""
+    fix = "fix the findings above, and then check again"
+    return Finding("unproven", topic, message, fix, code=Code.APISERVERS_UNSEEN)
 
 
 def api_fix(facts: Facts, rights: str) -> str:
