@@ -17,8 +17,6 @@ _COMPLETIONS = {
 }
 MANUAL = ("docs", "deploy", "systemd", "proto")  # These folders ship with the pages at the top of the checkout.
 _LAUNCHER = f"#!{PREFIX}/bin/python{python.VERSION} -I\nfrom kmsplugin.__main__ import main\n\nmain()\n"
-# An upgrade does not restart the daemon during an outage. A 0.1.0 daemon starts its PKCS#11 worker by this old name.
-_OLD_WORKER = "from kmsplugin.daemon.backends.pkcs11.worker import main\n\nmain()\n"
 _LIBRARY = f"lib/python{python.VERSION}"
 
 
@@ -29,7 +27,6 @@ def build(root: Path, version: str, processor: str, native: Path) -> dict[str, A
     components += [_wheel_component(item) for item in _install_wheels(own, processor, root.with_name("wheels.json"))]
     components.sort(key=lambda each: each["bom-ref"])
     shutil.copytree(ROOT / "kmsplugin", own / _LIBRARY / "site-packages/kmsplugin", ignore=_no_caches)
-    _write(own / _LIBRARY / "site-packages/kmsplugin/backends/pkcs11/worker.py", _OLD_WORKER)
     # The daemon cannot write here, so it would compile at each start. A package's times are not its files' own.
     compiled = ("-q", "-f", "--invalidation-mode", "unchecked-hash", "-s", root, "-p", "/", own / _LIBRARY)
     # Bytecode is the same for every processor.
@@ -46,8 +43,7 @@ def build(root: Path, version: str, processor: str, native: Path) -> dict[str, A
         _write(root / "usr/share" / place, script)
     # What the instructions for pip copy into /etc, where it would hide the package's own.
     by_hand = (ROOT / "systemd" / name for name in (*units, "kmsplugin.sysusers"))
-    released = (ROOT / "installer/released-units.sha256").read_text("utf-8")
-    _write(own / "known-units.sha256", released + "".join(f"{sha256(path)}\n" for path in by_hand))
+    _write(own / "known-units.sha256", "".join(f"{sha256(path)}\n" for path in by_hand))
 
     docs = root / "usr/share/doc/kmsplugin"
     for name in MANUAL:

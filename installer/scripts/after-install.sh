@@ -1,6 +1,6 @@
 booted() { [ -d /run/systemd/system ]; }
 
-# Take over from an install with pip. A file that was edited by hand stays, and still hides the package's own.
+# Take over from an install with pip. A file that is not this release's may have been edited, so it stays, and still hides the package's own.
 enabled=''
 for file in /etc/sysusers.d/kmsplugin.conf /etc/systemd/system/kmsplugin.service \
     /etc/systemd/system/kmsplugin-rotate.service /etc/systemd/system/kmsplugin-rotate.timer \
@@ -10,7 +10,7 @@ for file in /etc/sysusers.d/kmsplugin.conf /etc/systemd/system/kmsplugin.service
         if [ "$(systemctl is-enabled "${file##*/}" 2>/dev/null)" = enabled ]; then enabled="$enabled ${file##*/}"; fi
         rm "$file"
     else
-        echo "kmsplugin: $file was edited, so it stays in force. Move your changes to a drop-in, and remove it."
+        echo "kmsplugin: $file is not this release's, and stays in force. Move any changes of yours to a drop-in, and remove it."
     fi
 done
 if [ -f /opt/kmsplugin/bin/kmsplugin ] && [ ! -L /opt/kmsplugin/bin/kmsplugin ]; then
@@ -36,6 +36,6 @@ if booted && systemctl --quiet is-active kmsplugin.service; then
         echo "kmsplugin: restarted the daemon."
     else
         echo "kmsplugin: the daemon was NOT restarted, and runs the old version from memory."
-        echo "kmsplugin: once \`kmsplugin doctor\` passes, run \`systemctl restart kmsplugin\`."
+        echo "kmsplugin: once \`kmsplugin doctor\` finds nothing else, run \`systemctl restart kmsplugin\`."
     fi
 fi

@@ -1,6 +1,5 @@
 """How a command talks to the running daemon."""
 
-import re
 import secrets
 import socket
 from collections.abc import Callable, Sequence
@@ -25,6 +24,7 @@ from kmsplugin.daemon.formats.recovery import PrivateKey
 from kmsplugin.daemon.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
 
 T = TypeVar("T")
+_TOO_OLD = ("0.1.0",)  # The releases whose daemon these commands cannot work with.
 _TIMEOUT = 8.0
 _BACKEND_TIMEOUT = 30.0  # For calls that wait for every backend's answer. A TPM has 15 s for its own.
 _ANSWERS = {
@@ -43,8 +43,8 @@ class NotConnected(NoDaemon):
     """The socket is absent, dead or closed to this user, as opposed to open and silent."""
 
 
-class UnknownCall(NoDaemon):
-    """The server does not have this call: it is another plugin, or an older kmsplugin."""
+class DaemonTooOld(KmsError):
+    """This is no NoDaemon, since no command may go on as if nothing ran there."""
 
 
 class KeySource(Protocol):
@@ -92,7 +92,7 @@ class KmsPlugin:
             cause = details.removesuffix(f"; {fix}")
             raise _ANSWERS[status](cause, fix, code=Code(trailers.get(CODE_TRAILER, "")))
         if status == grpc.StatusCode.UNIMPLEMENTED:
-            raise UnknownCall(f"the server on {self.address} is not kmsplugin")
+            raise NoDaemon(f"the server on {self.address} is not kmsplugin")
         raise NoDaemon(f"the daemon on {self.address} does not answer ({status.name})", "see its log")
 
     def _require_listener(self) -> None:
@@ -148,7 +148,7 @@ class DaemonClient(KmsPlugin):
             return next(
                 (each for each in self.report().backends if each.settings_digest == settings_digest(backend)), None
             )
-        except KmsError:
+        except (NoDaemon, Unavailable):
             return None
 
     def try_restart(self, *, next_config: bool = False, may_log_in: bool = False) -> RestartReport:
@@ -167,10 +167,7 @@ class DaemonClient(KmsPlugin):
             annotations=wrapped.annotations,
             proof_id=self._proof_id,
         )
-        # A 0.1.0 daemon does not return the DEK that it has proven.
-        return self._ask(lambda: self._admin.Prove(request, timeout=_BACKEND_TIMEOUT)).plaintext or self.decrypt(
-            wrapped
-        )
+        return self._ask(lambda: self._admin.Prove(request, timeout=_BACKEND_TIMEOUT)).plaintext
 
 
 def new_proof_id() -> str:
@@ -193,7 +190,7 @@ def ask_to_refresh(address: SocketAddress) -> Report | KmsError:
     """The daemon's report after a refresh, or why there is none."""
     try:
         return DaemonClient(address).refresh()
-    except KmsError as error:
+    except (NoDaemon, Unavailable) as error:
         return error
 
 
@@ -204,12 +201,13 @@ def version_mismatch(report: Report) -> str | None:
 
 
 def _report(message: admin_pb2.Report) -> Report:
-    fields = _fields(message)
-    if message.version == "0.1.0":
-        # That release has no field for lost keys, and names them only in a warning.
-        named = (re.search(r" no longer has (.*?); ", warning) for warning in message.warnings)
-        fields["lost_key_ids"] = [key_id for found in named if found for key_id in found[1].split(", ")]
-    return msgspec.convert(fields, Report, strict=False)
+    if message.version in _TOO_OLD:
+        raise DaemonTooOld(
+            f"the running daemon is version {message.version}, and this command needs 0.2.0 or later",
+            "while its backend is working, restart it with `systemctl restart kmsplugin`",
+            code=Code.DAEMON_TOO_OLD,
+        )
+    return msgspec.convert(_fields(message), Report, strict=False)
 
 
 def _fields(message: Message) -> dict[str, Any]:

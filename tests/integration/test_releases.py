@@ -61,17 +61,29 @@ def test_the_last_release_reads_a_v1_keyring_after_every_command_and_its_export(
 
 
 def test_todays_commands_understand_the_earlier_daemon(plugin, command_of, etcd):
-    plugin.start("--init", command=[command_of("8733a28")])
+    plugin.start("--init", command=[command_of("83d3624")])
     etcd.store("/registry/secrets/default/one", plugin.encrypt())
     plugin.run("verify", *etcd.flags)
     plugin.run("package", "may-restart")
     for command in ("status", "doctor"):
-        assert "and the running daemon is 0.1.0" in plugin.run(command, code=None).stdout
+        assert "and the running daemon is 0.2.0" in plugin.run(command, code=None).stdout
     backup = plugin.keyring.read_bytes()
     lost = plugin.json("key", "rotate")["key"]["id"]
     plugin.keyring.write_bytes(backup)
     assert "are lost" in plugin.run("package", "may-restart", code=1).stderr
     assert plugin.json("status")["lost_key_ids"] == [lost]
+
+
+@pytest.mark.parametrize("commit", ["40803c6", "8733a28"])
+def test_a_daemon_that_is_too_old_gets_one_clear_message(plugin, command_of, commit):
+    plugin.start("--init", command=[command_of(commit)])
+    before = plugin.keyring.read_bytes()
+    for command in (("status",), ("doctor",), ("key", "rotate"), ("package", "may-restart")):
+        said = plugin.run(*command, code=None)
+        assert said.returncode and plugin.keyring.read_bytes() == before
+        assert "needs 0.2.0 or later" in said.stderr + said.stdout
+    plugin.run("key", "export")
+    plugin.restart().run("doctor")
 
 
 def test_each_reads_the_others_records(new_cluster, command_of):

@@ -10,9 +10,13 @@ key_id() { kmsplugin status 2>/dev/null | awk '/^key id/ {print $3}'; }
 program() { tr '\0' ' ' <"/proc/$(show MainPID)/cmdline"; }
 
 echo "== the package takes over from the released instructions"
-(cd /released && for step in "1. Install" "2. Make a key" "3. Start"; do follow install.md "$step"; done)
+(cd /released && for step in "With pip" "2. Make a key"; do follow install.md "$step"; done)
+systemctl enable --now kmsplugin
 first=$(key_id)
-follow install.md "1. Install"
+follow install.md "1. Install" 2>&1 | tee /root/said
+# It names each unit that is not its own release's, for the operator to remove.
+{ grep -oP "\S+(?= is not this release's)" /root/said || true; } | xargs -r rm
+systemctl daemon-reload
 [[ $(program) == /usr/lib/kmsplugin/* && $(key_id) == "$first" && $(show FragmentPath) == */lib/systemd/* ]]
 systemctl list-dependencies --reverse --plain kmsplugin | grep multi-user.target
 [ "$(systemctl is-enabled kmsplugin-rotate.timer)" = disabled ]

@@ -6,7 +6,7 @@ need systemd-nspawn systemd-container
 
 debian systemd-base systemd,dbus,python3,python3-venv,softhsm2,ca-certificates,rpm
 
-root=$machine/systemd released=40803c6
+root=$machine/systemd released=83d3624
 rm -rf "$root"
 cp -a "$machine/systemd-base" "$root"
 mkdir "$root/checkout" "$root/released" "$root/results"
@@ -18,7 +18,7 @@ echo "Fetching wheels for the container"
 fetch() { .venv/bin/pip download --quiet --python-version 3.11 --only-binary :all: -d "$root/wheels" "$@"; }
 fetch -r requirements.lock
 fetch -r "$root/released/requirements.lock"
-fetch hatchling kubernetes ansible-core
+fetch hatchling ansible-core
 
 cat >"$root/etc/systemd/system/check.service" <<'UNIT'
 [Unit]

@@ -105,7 +105,7 @@ class ProveResponse(_message.Message):
 
     PLAINTEXT_FIELD_NUMBER: _builtins.int
     plaintext: _builtins.bytes
-    """The DEK, if a proof_id was given. The call is then logged, as a Decrypt is."""
+    """The DEK. The call is logged, as a Decrypt is."""
     def __init__(
         self,
         *,

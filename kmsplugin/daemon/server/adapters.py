@@ -180,8 +180,6 @@ class Admin(admin_pb2_grpc.AdminServicer):
             dek = await _before_deadline(context, partial(self._service.prove, wrapped, proof_id=request.proof_id))
         except Exception as error:
             await _abort(context, error)
-        if not request.proof_id:
-            return admin_pb2.ProveResponse()
         # Every DEK that leaves the daemon is in the log.
         _log("Prove", request.proof_id, wrapped.key_id, time.perf_counter() - started)
         return admin_pb2.ProveResponse(plaintext=dek)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Literal
 
 from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.report import BackendReport, Report, RestartReport
@@ -153,7 +152,7 @@ class Facts:
     api_down: bool = False  # The API's problem is that it gave no answer, and not that it refused us.
     api_remedy: str = ""  # The fix, if the API's problem is that it does not accept the kubeconfig's user.
     # The rest is gathered along with the objects.
-    restart: RestartReport | Literal["unsupported"] | None = None  # None if the keys are not a running daemon's.
+    restart: RestartReport | None = None  # None if the keys are not a running daemon's.
     upgrade: Sequence[Finding] = ()  # What is wrong with the manifest that the installer would make next.
     namespaces: frozenset[str] | None = None
     served: Sequence[Served] | None = None

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Literal
 
 from kmsplugin.daemon.address import SocketAddress
 from kmsplugin.daemon.codes import Code
@@ -19,7 +18,7 @@ from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, EtcdCluster, Fact
 from kmsplugin.tool.checks.identify import LocalKnowledge, down_nodes, record_of
 from kmsplugin.tool.checks.node_setup import NodeSetup
 from kmsplugin.tool.checks.upgrade import upgrade_problems
-from kmsplugin.tool.client import DaemonClient, KeySource, UnknownCall
+from kmsplugin.tool.client import DaemonClient, KeySource
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.client import Etcd
 from kmsplugin.tool.etcd.inventory import take_inventory
@@ -304,11 +303,9 @@ class Survey:
         return [EtcdCluster(etcd.endpoint, f"{etcd.cluster_id:x}", etcd.revision) for etcd in self.etcds]
 
 
-def _try_restart(daemon: DaemonClient, may_log_in: bool) -> RestartReport | Literal["unsupported"]:
+def _try_restart(daemon: DaemonClient, may_log_in: bool) -> RestartReport:
     try:
         return daemon.try_restart(may_log_in=may_log_in)
-    except UnknownCall:
-        return "unsupported"
     except KmsError as error:
         return RestartReport(config_problem=f"the trial of a restart did not finish: {error}")
 

@@ -57,7 +57,6 @@ def _confirm_with_daemon(address: SocketAddress, working: set[str]) -> None:
             return
         if time.monotonic() > deadline:
             raise KmsError(
-                f"the running daemon cannot open the sealed keyring, so it was put back as it was: {causes[0]}. "
-                "After an upgrade, install the new unit and restart the daemon first"
+                f"the running daemon cannot open the sealed keyring, so it was put back as it was: {causes[0]}"
             )
         time.sleep(0.5)

@@ -6,12 +6,10 @@ from pathlib import Path
 import click
 
 from kmsplugin.daemon.config.load import ConfigSource
-from kmsplugin.daemon.core.report import RestartReport
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.options import example, with_config
-from kmsplugin.tool.client import DaemonClient, UnknownCall, ask_to_refresh
+from kmsplugin.tool.client import DaemonClient, ask_to_refresh
 from kmsplugin.tool.commands.options import manifest_option
-from kmsplugin.tool.keys.opening import opened_keys
 from kmsplugin.tool.node.find import Node, find_node, names_daemon
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG
 
@@ -33,11 +31,7 @@ def may_restart(source: ConfigSource) -> None:
     if running.missing_key_ids or running.lost_key_ids:
         raise KmsError("keys that may be in use are lost; see `kmsplugin status`")
     # The running daemon may be healthy from memory alone, as with a TPM that has been cleared since it started.
-    try:
-        trial = daemon.try_restart()
-    except UnknownCall:
-        with opened_keys(config) as keys:
-            trial = RestartReport(backends=keys.refresh().backends)
+    trial = daemon.try_restart()
     for backend in (*running.backends, *trial.backends):
         if backend.state != "ok":
             raise KmsError(f"{backend.name} is {backend.state}: {backend.cause}")

@@ -168,12 +168,7 @@ def refuse_to_displace(config: Config, number: int, incoming: Collection[str] = 
     if not isinstance(backend, LocalConfig) or not isinstance(report, Report) or os.path.lexists(backend.keyring):
         return
     for each in report.backends:
-        # A 0.1.0 daemon does not say where its keyring is, but its cause for failing does.
-        here = (
-            os.path.realpath(each.keyring) == os.path.realpath(backend.keyring)
-            if each.keyring
-            else str(backend.keyring) in each.cause
-        )
+        here = each.keyring and os.path.realpath(each.keyring) == os.path.realpath(backend.keyring)
         if here and each.state != "ok" and (lost := [key.id for key in each.keys if key.id not in incoming]):
             raise KmsError(
                 f"{backend.keyring} is gone, and the running daemon still serves DEKs of {', '.join(lost)} from "

@@ -26,7 +26,7 @@ def test_it_serves_when_installed(plugin, folder, way):
         git = (tool("git"), "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
         for step in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "-m", "Test")):
             run(*git, *step)
-        package = f"kmsplugin[cluster] @ git+file://localhost{source}"
+        package = f"kmsplugin @ git+file://localhost{source}"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     run(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", "--no-compile", package)
     shutil.rmtree(source)

@@ -21,7 +21,7 @@ from kmsplugin.tool.checks.rules import migration, node
 from kmsplugin.tool.checks.rules.encryption import ALL_ENCRYPTED
 from kmsplugin.tool.checks.rules.rollout import DONE, READS, UNTOUCHED, WRITES
 from kmsplugin.tool.checks.survey import Survey
-from kmsplugin.tool.client import DaemonClient, NoDaemon, NotConnected, UnknownCall
+from kmsplugin.tool.client import DaemonClient, NoDaemon, NotConnected
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.finding import Finding
@@ -63,11 +63,10 @@ class Migration:
         """What the daemon would have with the new config. Raises unless all of it works."""
         name = self._files.goal_path or self._files.path
         try:
+            self._daemon.report()
             tried = self._try_goal()
         except NotConnected:
             tried = self._try_goal_here()
-        except UnknownCall:
-            raise KmsError("the running daemon is too old to migrate", "finish its upgrade by restarting it") from None
         if problem := replace(tried, changed_settings=()).problem:
             problem = problem.replace("`kmsplugin key init`", f"`kmsplugin key init --config {shlex.quote(str(name))}`")
             raise KmsError(f"{name} does not work for the daemon, so nothing was changed: {problem}")

@@ -21,14 +21,7 @@ def of_restart(facts: Facts) -> Iterator[Finding]:
     in_use = here.rules is None or any(provider.ours for provider in here.rules.all_providers)
     if restart is None or here.keys.problem or not in_use:
         return
-    if restart == "unsupported":
-        yield Finding(
-            "unproven",
-            "opens",
-            "the running daemon is too old to try a restart",
-            "finish its upgrade by restarting it, once `kmsplugin doctor` shows no failure",
-        )
-    elif restart.config_problem:
+    if restart.config_problem:
         yield Finding("failed", "opens", f"the daemon would not start again: {restart.config_problem}", DO_NOT_RESTART)
     elif restart.changed_settings:
         yield _unloaded(facts, restart)
