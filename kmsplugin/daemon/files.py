@@ -1,24 +1,18 @@
 """Reading files as people save them, within a limit on their size."""
 
-import codecs
+import io
 import os
-import stat
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from kmsplugin.daemon.errors import KmsError, Unavailable
+from kmsplugin.daemon.linux import memory_file
 
 _MAX_BYTES = 16 << 20
 _MAX_SECRET_BYTES = 256 << 10
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 Stamp = tuple[int, int, int, int]
-_pipes: dict[Path, tuple[bytes, os.stat_result]] | None = None
 
 
 @dataclass(frozen=True)
@@ -35,20 +29,29 @@ class Secret:
             return False
 
 
-def read_pipes_once() -> None:
-    """For a command, which may need a file twice. The daemon reads a pipe anew each time, as it does any file."""
-    global _pipes
-    _pipes = {}
+def rereadable(path: Path) -> Path:
+    """The same path, or for a pipe, which can be read only once, that of a copy in this process's memory."""
+    try:
+        if not path.is_fifo():
+            return path
+        with path.open("rb") as pipe:
+            data = pipe.read(_MAX_BYTES + 1)
+    except OSError:
+        return path  # Whatever reads it names the cause.
+    copy = Path(f"/proc/self/fd/{memory_file()}")
+    copy.chmod(0o600)
+    copy.write_bytes(data)
+    return copy
 
 
 def read_text(path: Path, what: str, error: type[KmsError] = Unavailable, limit: int = _MAX_BYTES) -> str:
     return _decode(read_bytes(path, what, error, limit), path, what, error)
 
 
-def read_text_from(stream: BinaryIO, what: str) -> str:
+def read_standard_input(stream: BinaryIO, what: str) -> bytes:
     if len(data := stream.read(_MAX_BYTES + 1)) > _MAX_BYTES:
         raise KmsError(f"{what} on standard input is over {_MAX_BYTES >> 10:,} KiB; is it the right file?")
-    return _decode(data, Path("on standard input"), what, KmsError)
+    return data
 
 
 def read_secret(path: Path, what: str) -> Secret:
@@ -63,7 +66,7 @@ def read_secret(path: Path, what: str) -> Secret:
     return Secret(value, stamp)
 
 
-def read_bytes(path: Path, what: str, error: type[KmsError], limit: int) -> bytes:
+def read_bytes(path: Path, what: str, error: type[KmsError] = Unavailable, limit: int = _MAX_BYTES) -> bytes:
     return _read(path, what, error, limit)[0]
 
 
@@ -77,14 +80,9 @@ def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _read(path: Path, what: str, error: type[KmsError], limit: int) -> tuple[bytes, Stamp]:
     try:
-        if _pipes and path in _pipes:
-            data, info = _pipes[path]
-        else:
-            with path.open("rb") as file:
-                info = os.fstat(file.fileno())
-                data = file.read(limit + 1)
-            if _pipes is not None and stat.S_ISFIFO(info.st_mode):
-                _pipes[path] = data, info
+        with path.open("rb") as file:
+            info = os.fstat(file.fileno())
+            data = file.read(limit + 1)
     except OSError as cause:
         raise error(f"cannot read {what} {path}: {cause.strerror}") from None
     if len(data) > limit:
@@ -97,12 +95,11 @@ def _stamp(info: os.stat_result) -> Stamp:
 
 
 def _decode(data: bytes, path: Path, what: str, error: type[KmsError]) -> str:
-    encoding = next((name for marks, name in _MARKS if data.startswith(marks)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
     except UnicodeDecodeError as cause:
         line = data.count(b"\n", 0, cause.start) + 1
         raise error(f"{what} {path} is not UTF-8 at line {line}; save it as UTF-8") from None
     if "\0" in text:
         raise error(f"{what} {path} holds zero bytes: it is damaged, or UTF-16; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text

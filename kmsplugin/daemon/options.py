@@ -9,10 +9,21 @@ from typing import Any
 import click
 
 from kmsplugin.daemon.config.load import ConfigSource
+from kmsplugin.daemon.files import rereadable
 
 Command = Callable[..., Any]
 FILE = click.Path(path_type=Path, readable=False)
 HELP_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
+
+
+class _InputFile(click.Path):
+    """A file that a command only reads, perhaps more than once."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return rereadable(Path(value))
+
+
+INPUT_FILE = _InputFile()
 
 
 class StrictCommand(click.Command):
@@ -32,7 +43,7 @@ def example(line: str) -> str:
 
 config_option = click.option(
     "--config",
-    type=FILE,
+    type=INPUT_FILE,
     metavar="FILE",
     help="The daemon's config. Default: $KMSPLUGIN_CONFIG, or /etc/kmsplugin/config.toml.",
 )
@@ -45,7 +56,10 @@ def with_config(command: Command) -> Command:
     @config_option
     @socket_option
     @click.option(
-        "--keyring", type=FILE, metavar="FILE", help="Use this local keyring instead of the backends in the config."
+        "--keyring",
+        type=INPUT_FILE,
+        metavar="FILE",
+        help="Use this local keyring instead of the backends in the config.",
     )
     @functools.wraps(command)
     def wrapper(config: Path | None, socket: str | None, keyring: Path | None, **others: Any) -> Any:

@@ -8,6 +8,7 @@ import base64
 import math
 import re
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -96,7 +97,7 @@ class _Builder:
 
     def __init__(self, data: bytes, strict: bool) -> None:
         self._events: Iterator[yaml.Event] = iter(yaml.CBaseLoader(data).get_event, None)
-        self._text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        self._data = data
         self._strict = strict
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # Each with its size and its height.
         self._values = self._deepest = 0
@@ -124,7 +125,7 @@ class _Builder:
         self._anchors.pop(event.anchor, None)
         if isinstance(event, yaml.ScalarEvent):
             value = _scalar(event)
-            if event.style == '"' and "\\/" in self._spelling(event).replace("\\\\", ""):
+            if event.style == '"' and "/" in event.value and self._escapes_a_slash(event):
                 raise _Refused("has the escape \\/, which Kubernetes does not take; write /", event)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._value(item, depth + 1) for item in self._until_end()]
@@ -149,8 +150,14 @@ class _Builder:
                 mapping |= source
         return mapping
 
-    def _spelling(self, event: Any) -> str:
-        return self._text[event.start_mark.index : event.end_mark.index]
+    @cached_property
+    def _text(self) -> str:
+        """The file as the parser's marks count it."""
+        return self._data.decode(yaml.reader.Reader(self._data).encoding or "utf-8").removeprefix("\ufeff")
+
+    def _escapes_a_slash(self, event: Any) -> bool:
+        spelling = self._text[event.start_mark.index : event.end_mark.index]
+        return "\\/" in spelling.replace("\\\\", "")
 
     def _until_end(self) -> Iterator[yaml.Event]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):

@@ -10,7 +10,6 @@ from typing import Any
 import click
 
 from kmsplugin import __version__
-from kmsplugin.daemon import files
 from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.errors import ConfigError, KmsError, unexpected
 from kmsplugin.daemon.options import HELP_SETTINGS, example
@@ -94,8 +93,6 @@ def snapshot() -> None:
 
 
 def run(arguments: list[str]) -> int:
-    if arguments[:1] != ["serve"]:
-        files.read_pipes_once()
     code = Code.NONE
     try:
         return int(root.main(arguments, "kmsplugin", standalone_mode=False) or 0)

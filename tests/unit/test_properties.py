@@ -63,14 +63,14 @@ def test_any_bytes_are_refused_or_are_the_only_spelling_of_what_they_decode_to(h
 
 
 def test_a_keyring_is_written_back_as_it_was_read():
-    assert keyring.decode(KEYRING, Path("k")).encode().decode() == KEYRING
+    assert keyring.decode(KEYRING.encode(), Path("k")).encode().decode() == KEYRING
 
 
 @given(edits(KEYRING))
 def test_a_damaged_keyring_is_refused_without_showing_a_key_and_never_gives_a_wrong_one(text):
-    whole = keyring.decode(KEYRING, Path("k"))
+    whole = keyring.decode(KEYRING.encode(), Path("k"))
     try:
-        ring = keyring.decode(text, Path("k"))
+        ring = keyring.decode(text.encode(errors="surrogatepass"), Path("k"))
     except Unavailable as error:
         assert not any(key["key"][10:20] in str(error) for key in json.loads(KEYRING)["keys"])
     else:
@@ -89,7 +89,13 @@ def test_a_damaged_keyring_is_refused_without_showing_a_key_and_never_gives_a_wr
 )
 def test_a_keyring_that_is_wrong_says_how(old, new, cause):
     with pytest.raises(Unavailable, match=cause):
-        keyring.decode(KEYRING.replace(old, new), Path("k"))
+        keyring.decode(KEYRING.replace(old, new).encode(), Path("k"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_a_keyring_opens_however_it_was_saved(encoding):
+    saved = KEYRING.replace("\n", "\r\n").encode(encoding)
+    assert keyring.decode(saved, Path("k")).encode().decode() == KEYRING
 
 
 @given(st.binary(min_size=32, max_size=32), st.data())

@@ -17,7 +17,7 @@ class LentKeyring(LocalBackend):
 
     def __init__(self, text: str) -> None:
         super().__init__(Path("that was lent"))
-        self._lent = Opened(keyring.decode(text, self._path))
+        self._lent = Opened(keyring.decode(text.encode(), self._path))
 
     def _read(self) -> Opened:
         return self._lent

@@ -22,7 +22,7 @@ from kmsplugin.tool.checks.rules.encryption import ALL_ENCRYPTED
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.client import DaemonClient, KeySource
 from kmsplugin.tool.commands.cluster_options import with_cluster
-from kmsplugin.tool.commands.options import command, file_option, json_option, refuse_flags
+from kmsplugin.tool.commands.options import command, file_option, json_option, path_option, refuse_flags
 from kmsplugin.tool.commands.reports import print_rows
 from kmsplugin.tool.finding import Finding, all_proven, print_findings, tally
 from kmsplugin.tool.keys.opening import opened_keys
@@ -72,7 +72,7 @@ class Evidence:
 @command("kmsplugin check --next-encryption-config new.yaml")
 @file_option("--next-encryption-config", help="Check whether this node's apiserver can safely load this file now.")
 @file_option("--next-config", help="Check whether this node's daemon can safely load this config now.")
-@file_option(
+@path_option(
     "--metrics-file", help="Also write the verdict and the counts here, for node_exporter's textfile collector."
 )
 @json_option

@@ -9,7 +9,7 @@ import click
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.core.report import KeyReport, Report
 from kmsplugin.daemon.errors import KmsError
-from kmsplugin.daemon.files import read_text, read_text_from
+from kmsplugin.daemon.files import read_bytes, read_standard_input
 from kmsplugin.daemon.options import FILE, with_config
 from kmsplugin.tool.client import ask_to_refresh
 from kmsplugin.tool.commands.options import backend_option, command, json_option, recovery_keys_option
@@ -40,9 +40,9 @@ def key_import(
     `kmsplugin key activate`.
     """
     config = source.load()
-    text, origin = _read(file)
+    data, origin = _read(file)
     merged, sealed = keyring_admin(config, number, recovery_keys).import_keys(
-        text, origin, seal=tpm, with_retired=retired, confirm=partial(refuse_to_displace, config, number)
+        data, origin, seal=tpm, with_retired=retired, confirm=partial(refuse_to_displace, config, number)
     )
     active = next((kek for kek in merged.ring.keks if kek.version == merged.ring.active), None)
     added, left_out = [KeyReport.of(each.kek, active) for each in merged.added], [e.kek.id for e in merged.retired]
@@ -64,12 +64,12 @@ def key_import(
         tell("Warning: the running daemon has not loaded these keys; see `kmsplugin status`.")
 
 
-def _read(file: Path | None) -> tuple[str, Path]:
-    """Returns the text, and what to call it in an error."""
+def _read(file: Path | None) -> tuple[bytes, Path]:
+    """Returns the keyring's bytes, and what to call it in an error."""
     if file is not None and str(file) != "-":
-        return read_text(file, "keyring"), file
+        return read_bytes(file, "keyring"), file
     if sys.stdin.isatty():
         raise click.UsageError("Name a FILE, or pipe `kmsplugin key export` in.")
-    if not (text := read_text_from(sys.stdin.buffer, "the keyring")).strip():
+    if not (data := read_standard_input(sys.stdin.buffer, "the keyring")).strip():
         raise KmsError("nothing came on standard input; did `kmsplugin key export` fail?")
-    return text, Path("on standard input")
+    return data, Path("on standard input")

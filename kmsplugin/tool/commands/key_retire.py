@@ -17,9 +17,9 @@ from kmsplugin.tool.commands.options import (
     VERSION,
     backend_option,
     command,
-    file_option,
     force_option,
     json_option,
+    path_option,
     token_option,
     wait_option,
 )
@@ -31,7 +31,7 @@ from kmsplugin.tool.snapshot.needs import refuse_if_needed
 
 @command("kmsplugin key retire 1")
 @click.argument("version", type=VERSION, required=False)
-@file_option("--keep-for", multiple=True, help="Refuse if this etcd backup needs the key. Can be repeated.")
+@path_option("--keep-for", multiple=True, help="Refuse if this etcd backup needs the key. Can be repeated.")
 @force_option("an apiserver cannot be seen, once the newer key is five minutes old")
 @backend_option
 @wait_option("6m")

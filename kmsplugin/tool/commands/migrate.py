@@ -12,12 +12,12 @@ from kmsplugin.tool.actions.migrate.lending import Loan
 from kmsplugin.tool.actions.rollout import Rollout
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.client import DaemonClient
-from kmsplugin.tool.commands.options import command, file_option, recovery_keys_option
+from kmsplugin.tool.commands.options import command, file_option, path_option, recovery_keys_option
 from kmsplugin.tool.commands.rollout_options import report_outcome, rollout_options
 
 
 @command("kmsplugin migrate --to /etc/kmsplugin/next.toml")
-@file_option("--to", help="The config to end up with. Default: that of an unfinished migration, or else today's.")
+@path_option("--to", help="The config to end up with. Default: that of an unfinished migration, or else today's.")
 @file_option(
     "--keyring",
     "keyrings",

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from kmsplugin.daemon.config.schema import Duration
-from kmsplugin.daemon.options import FILE, Command, StrictCommand, example
+from kmsplugin.daemon.options import FILE, INPUT_FILE, Command, StrictCommand, example
 from kmsplugin.tool.etcd.resources import Resource
 
 # A command's own flags come first in its help. These follow, since most runs need none of them.
@@ -96,6 +96,12 @@ DURATION = Parsed("duration", Duration.parse)
 
 
 def file_option(*names: str, help: str, **more: Any) -> Callable[[Command], Command]:
+    """For a small file that is only read. It may be a pipe."""
+    return click.option(*names, type=INPUT_FILE, metavar="FILE", help=help, **more)
+
+
+def path_option(*names: str, help: str, **more: Any) -> Callable[[Command], Command]:
+    """For a file that is written, or is too large for memory, or whose name is kept."""
     return click.option(*names, type=FILE, metavar="FILE", help=help, **more)
 
 

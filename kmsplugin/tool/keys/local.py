@@ -165,10 +165,10 @@ class LocalAdmin(LocalBackend):
         return tuple(entry for entry in archive.ring.entries if entry.kek.id not in held) if archive else ()
 
     def import_keys(
-        self, text: str, source: Path, *, seal: bool, with_retired: bool, confirm: Callable[[Collection[str]], None]
+        self, data: bytes, source: Path, *, seal: bool, with_retired: bool, confirm: Callable[[Collection[str]], None]
     ) -> tuple[MergeResult, bool]:
         """Merges another keyring's keys into this one. Also returns whether the result is sealed."""
-        offered = (opened := self._open(text, source)).ring
+        offered = (opened := self._open(data, source)).ring
         confirm(offered.by_id)
         with self._locked(make_folder=True) as path:
             current, archive = self._read() if os.path.lexists(self._path) else None, self._read_archive(path)
@@ -227,12 +227,12 @@ class LocalAdmin(LocalBackend):
                 "proven", "sealing", f"{path} opens with this TPM, or recovery key {opened.recovery.fingerprint}"
             )
 
-    def _open(self, text: str, path: Path) -> Opened:
-        return sealed.open_keyring(text, path, self._tpm, self._recovery_keys)
+    def _open(self, data: bytes, path: Path) -> Opened:
+        return sealed.open_keyring(data, path, self._tpm, self._recovery_keys)
 
     def _read_archive(self, path: Path) -> Opened | None:
         archive = _archive_of(path)
-        return self._open(files.read_text(archive, "archive"), archive) if archive.exists() else None
+        return self._open(files.read_bytes(archive, "archive"), archive) if archive.exists() else None
 
     def _refuse_unused_recovery_key(self, *keyrings: Opened | None) -> None:
         if self._recovery_keys and not any(each and each.sealed for each in keyrings):
@@ -265,7 +265,7 @@ class LocalAdmin(LocalBackend):
                 "make one off the cluster with `kmsplugin recovery-key FILE`"
             )
         data = sealed.seal(ring, self._tpm, recovery)
-        if sealed.open_keyring(data.decode(), self._path, self._tpm).ring.encode() != ring.encode():
+        if sealed.open_keyring(data, self._path, self._tpm).ring.encode() != ring.encode():
             raise self._tpm.failure("returned different keys from those that it sealed; nothing was changed")
         return data
 

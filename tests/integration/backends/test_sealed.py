@@ -257,7 +257,7 @@ def test_sealing_killed_at_any_step_loses_no_key(new_node):
         command = [sys.executable, "-c", KILLED, str(step), "key", "seal", "--config", node.config]
         code = subprocess.run(command, capture_output=True).returncode
         rings = [
-            sealed.open_keyring(each.read_text(), each, tpm.Tpm(node.chip.tcti)) for each in (archive, node.keyring)
+            sealed.open_keyring(each.read_bytes(), each, tpm.Tpm(node.chip.tcti)) for each in (archive, node.keyring)
         ]
         assert [kek.id for each in rings for kek in each.ring.keks] == [each["id"] for each in plain["keys"]]
         if code != -signal.SIGKILL:
@@ -337,7 +337,7 @@ def test_a_changed_file_gives_the_same_keys_or_a_cause(recovery):
     @given(st.integers(0, len(text) - 1), st.integers(0, 4), st.text(max_size=3))
     def check(at, cut, new):
         try:
-            opened = sealed.open_keyring(text[:at] + new + text[at + cut :], recovery[1], None, keys)
+            opened = sealed.open_keyring((text[:at] + new + text[at + cut :]).encode(), recovery[1], None, keys)
         except Unavailable as error:
             assert str(recovery[1]) in str(error) and str(error).isprintable()
         else:

@@ -25,7 +25,6 @@ SAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     "CR": lambda text: text.replace("\n", "\r").encode(),
-    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "no final newline": lambda text: text.rstrip().encode(),
     "blank lines and spaces": lambda text: f"\n {text.rstrip()} \n\n".encode(),
 }
@@ -48,6 +47,7 @@ def test_a_file_means_the_same_however_it_was_saved(folder, save):
         (b"s3cret\ns3cret\n", "several lines"),
         ("s3cret\u200b".encode(), "invisible"),
         (b"s3cr\xe9t", "not UTF-8"),
+        ("s3cret".encode("utf-16"), "save it as UTF-8"),
         ("s3cret".encode("utf-16-le"), "zero bytes"),
     ],
 )

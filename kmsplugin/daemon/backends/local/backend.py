@@ -10,6 +10,7 @@ from kmsplugin.daemon.backends.local.keyring import Entry, Keyring, read_file
 from kmsplugin.daemon.backends.local.sealed import Opened, open_keyring
 from kmsplugin.daemon.core.backend import Kek, Listing
 from kmsplugin.daemon.errors import NoWritingKey, Unavailable, UnknownKey
+from kmsplugin.daemon.files import rereadable
 from kmsplugin.daemon.formats import aead
 from kmsplugin.daemon.formats.recovery import PrivateKey
 
@@ -30,9 +31,9 @@ class LocalBackend:
 
     def __init__(self, path: Path, tpm_name: str | None = None, recovery_keys: Sequence[PrivateKey] = ()) -> None:
         """`recovery_keys` take the TPM's place altogether, so that a drill cannot pass without them."""
-        self._path = path
+        self._path = rereadable(path)
         self._tpm, self._recovery_keys = tpm.Tpm(tpm_name), recovery_keys
-        self._opened: tuple[str, Opened] | None = None
+        self._opened: tuple[bytes, Opened] | None = None
         self._entries: dict[str, Entry] = {}
         self._active = 0  # The version that the file last had active.
         self._lost: dict[str, Entry] = {}
@@ -83,9 +84,9 @@ class LocalBackend:
             if self._failed[0] > asked:
                 raise self._failed[1]
             try:
-                text = read_file(self._path)
-                if (opened := self._opened) is None or opened[0] != text:
-                    opened = self._opened = text, self._open(text, self._path)
+                data = read_file(self._path)
+                if (opened := self._opened) is None or opened[0] != data:
+                    opened = self._opened = data, self._open(data, self._path)
                     self._remember(opened[1].ring)
             except Unavailable as error:
                 self._opened, self._failed = None, (time.monotonic(), error)
@@ -99,5 +100,5 @@ class LocalBackend:
         self._lost = {kek_id: entry for kek_id, entry in (self._lost | leaving).items() if kek_id not in ring.by_id}
         self._entries, self._active = ring.by_id, ring.active or 0
 
-    def _open(self, text: str, path: Path) -> Opened:
-        return open_keyring(text, path, None if self._recovery_keys else self._tpm, self._recovery_keys)
+    def _open(self, data: bytes, path: Path) -> Opened:
+        return open_keyring(data, path, None if self._recovery_keys else self._tpm, self._recovery_keys)

@@ -17,7 +17,7 @@ import msgspec
 from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.errors import Unavailable
-from kmsplugin.daemon.files import read_text, without_repeats
+from kmsplugin.daemon.files import read_bytes, without_repeats
 from kmsplugin.daemon.formats import aead, keyid
 from kmsplugin.daemon.formats.recovery import PublicKey
 
@@ -89,17 +89,17 @@ class _StoredV2(_StoredV1):
     recovery_public_key: str
 
 
-def read_file(path: Path, what: str = "keyring") -> str:
+def read_file(path: Path, what: str = "keyring") -> bytes:
     try:
-        return read_text(path, what)
+        return read_bytes(path, what)
     except Unavailable as error:
         error.code = _UNREADABLE.get(type(error.__context__), Code.NONE)
         raise
 
 
-def decode(text: str, path: Path) -> Keyring:
-    with damage_explained(text, path):
-        document = document_of(text)
+def decode(data: bytes, path: Path) -> Keyring:
+    with damage_explained(data, path):
+        document = document_of(data)
         if (kind := document.get("format")) not in (_FORMAT_V1, _FORMAT_V2):
             newer = isinstance(kind, str) and kind.startswith("kmsplugin-keyring-")
             raise Unavailable(f"{path} is {'from a newer kmsplugin' if newer else 'not a kmsplugin keyring'}")
@@ -115,18 +115,20 @@ def decode(text: str, path: Path) -> Keyring:
         return Keyring(entries, stored.active, _recovery_key(stored))
 
 
-def document_of(text: str) -> dict[str, Any]:
-    document = json.loads(text, object_pairs_hook=without_repeats)
+def document_of(data: bytes) -> dict[str, Any]:
+    document = json.loads(data, object_pairs_hook=without_repeats)
     return document if isinstance(document, dict) else {}
 
 
 @contextlib.contextmanager
-def damage_explained(text: str, path: Path) -> Iterator[None]:
+def damage_explained(data: bytes, path: Path) -> Iterator[None]:
     """Turns a parser's error into words that repeat nothing of the file."""
     try:
         yield
     except json.JSONDecodeError as error:
-        cause = f"it is cut short or not JSON, at line {error.lineno}" if text.strip() else "it is empty"
+        cause = f"it is cut short or not JSON, at line {error.lineno}" if data.strip() else "it is empty"
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8"
     except msgspec.ValidationError as error:
         # An unknown field's name is the one piece of the file that msgspec would repeat.
         cause = "it has an unknown field" if "unknown field" in str(error) else str(error)

@@ -65,12 +65,12 @@ def seal(ring: Keyring, tpm: Tpm, recovery: PublicKey) -> bytes:
     return msgspec.json.format(msgspec.json.encode(stored)) + b"\n"
 
 
-def open_keyring(text: str, path: Path, tpm: Tpm | None, recovery_keys: Sequence[PrivateKey] = ()) -> Opened:
+def open_keyring(data: bytes, path: Path, tpm: Tpm | None, recovery_keys: Sequence[PrivateKey] = ()) -> Opened:
     """A sealed file is opened by the recovery key that it names, if that is given, and else by the TPM."""
-    with keyring.damage_explained(text, path):
-        document = keyring.document_of(text)
+    with keyring.damage_explained(data, path):
+        document = keyring.document_of(data)
         if document.get("format") != FORMAT:
-            return Opened(keyring.decode(text, path))
+            return Opened(keyring.decode(data, path))
         stored = msgspec.convert(document, _Stored)
         file_key = _file_key(stored, path, tpm, recovery_keys)
         try:
@@ -79,7 +79,7 @@ def open_keyring(text: str, path: Path, tpm: Tpm | None, recovery_keys: Sequence
             raise ValueError("its sealed keys were altered") from None
         intact = content[:_DIGEST_SIZE] == stored.recovery.digest
         recovery = PublicKey.parse(stored.recovery.public_key) if intact else None
-        return Opened(keyring.decode(content[_DIGEST_SIZE:].decode(), path), True, recovery)
+        return Opened(keyring.decode(content[_DIGEST_SIZE:], path), True, recovery)
 
 
 def _file_key(stored: _Stored, path: Path, tpm: Tpm | None, recovery_keys: Sequence[PrivateKey]) -> bytes:

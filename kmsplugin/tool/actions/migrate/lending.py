@@ -30,7 +30,7 @@ class Loan:
         """A recovery key also opens a keyring that another TPM has sealed."""
         keys = read_keys(recovery_files)
         tpm = Tpm(next((each.tpm for each in config.backend if isinstance(each, LocalConfig)), None))
-        return cls([open_keyring(files.read_text(path, "keyring"), path, tpm, keys).ring for path in keyrings], keys)
+        return cls([open_keyring(files.read_bytes(path, "keyring"), path, tpm, keys).ring for path in keyrings], keys)
 
     @property
     def ids(self) -> frozenset[str]:
