@@ -27,13 +27,13 @@ def serve(source: ConfigSource, init: bool) -> None:
 
     SIGHUP reloads the config, and SIGTERM stops the daemon. Logs go to standard error, as JSON.
     """
-    logs.configure()
+    log_output = logs.configure()
     # A config file that goes missing must fail a reload, rather than bring the defaults in.
     source = replace(source, file=source.path)
     config = source.load()
     if init:
         _create_keyring(config.backend[0])
-    asyncio.run(Daemon(config, source).run())
+    asyncio.run(Daemon(config, source, log_output).run())
 
 
 def run(arguments: list[str]) -> int:

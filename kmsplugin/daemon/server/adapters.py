@@ -18,7 +18,7 @@ from kmsplugin.daemon.core.service import KeyService
 from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.formats.recovery import PrivateKey
 from kmsplugin.daemon.rpc import admin_pb2, admin_pb2_grpc, kms_pb2, kms_pb2_grpc
-from kmsplugin.daemon.server.logs import log_call
+from kmsplugin.daemon.server.logs import LogOutput
 
 T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -83,7 +83,8 @@ class Process(Protocol):
 class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
     """What the apiserver calls."""
 
-    def __init__(self, service: KeyService, on_call: OnCall) -> None:
+    def __init__(self, service: KeyService, on_call: OnCall, log_output: LogOutput) -> None:
+        self._log_output = log_output
         self._service = service
         self._on_call = on_call
 
@@ -132,13 +133,14 @@ class Kms(kms_pb2_grpc.KeyManagementServiceServicer):
     def _record(self, method: str, uid: str, key_id: str, started: float, code: str = "OK", cause: str = "") -> None:
         seconds = time.perf_counter() - started
         self._on_call(method, code, seconds)
-        _log(method, uid, key_id, seconds, code, cause)
+        _log(self._log_output, method, uid, key_id, seconds, code, cause)
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
     """What the command line calls."""
 
-    def __init__(self, service: KeyService, process: Process) -> None:
+    def __init__(self, service: KeyService, process: Process, log_output: LogOutput) -> None:
+        self._log_output = log_output
         self._service = service
         self._process = process
 
@@ -172,20 +174,20 @@ class Admin(admin_pb2_grpc.AdminServicer):
         )
 
     async def Prove(self, request: admin_pb2.ProveRequest, context: Context) -> admin_pb2.ProveResponse:
-        started, wrapped = (
-            time.perf_counter(),
-            WrappedDek(request.key_id, request.ciphertext, dict(request.annotations)),
-        )
+        started = time.perf_counter()
+        wrapped = WrappedDek(request.key_id, request.ciphertext, dict(request.annotations))
         try:
             dek = await _before_deadline(context, partial(self._service.prove, wrapped, proof_id=request.proof_id))
         except Exception as error:
             await _abort(context, error)
         # Every DEK that leaves the daemon is in the log.
-        _log("Prove", request.proof_id, wrapped.key_id, time.perf_counter() - started)
+        _log(self._log_output, "Prove", request.proof_id, wrapped.key_id, time.perf_counter() - started)
         return admin_pb2.ProveResponse(plaintext=dek)
 
 
-def _log(method: str, uid: str, key_id: str, seconds: float, code: str = "OK", cause: str = "") -> None:
+def _log(
+    output: LogOutput, method: str, uid: str, key_id: str, seconds: float, code: str = "OK", cause: str = ""
+) -> None:
     fields = {
         "method": method,
         "uid": uid[:128],
@@ -193,4 +195,4 @@ def _log(method: str, uid: str, key_id: str, seconds: float, code: str = "OK", c
         "outcome": code,
         "duration_ms": round(seconds * 1000, 3),
     }
-    log_call("warning" if cause else "info", cause or method, fields)
+    output.write_call("warning" if cause else "info", cause or method, fields)

@@ -20,9 +20,9 @@ from kmsplugin.daemon.core.policy import Hooks
 from kmsplugin.daemon.core.report import BackendReport, Notice, Report, RestartReport
 from kmsplugin.daemon.core.service import KeyService
 from kmsplugin.daemon.errors import KmsError, Unavailable
-from kmsplugin.daemon.server import logs, systemd
+from kmsplugin.daemon.server import systemd
 from kmsplugin.daemon.server.listener import Listener
-from kmsplugin.daemon.server.logs import log
+from kmsplugin.daemon.server.logs import LogOutput, log
 from kmsplugin.daemon.server.reload import Reloader
 from kmsplugin.daemon.server.restart import RestartTrial
 from kmsplugin.daemon.server.telemetry import Telemetry
@@ -38,7 +38,8 @@ _MIGRATING = "a migration has not ended on this node, which may still hold the o
 class Daemon:
     """The process: its signals, its socket's upkeep, and what it tells systemd."""
 
-    def __init__(self, config: Config, source: ConfigSource) -> None:
+    def __init__(self, config: Config, source: ConfigSource, log_output: LogOutput) -> None:
+        self._log_output = log_output
         log.setLevel(config.log_level.upper())
         self._started_with = config
         self._pool = pool = BackendPool()
@@ -71,7 +72,7 @@ class Daemon:
         kind, *_ = await asyncio.gather(
             asyncio.to_thread(_import_endpoint), self._active.start(), self._telemetry.listen(config.metrics)
         )
-        endpoint = kind(listener, self._service, self, self._telemetry.on_call)
+        endpoint = kind(listener, self._service, self, self._telemetry.on_call, self._log_output)
         await self._publish_health(endpoint)
         await endpoint.bind()
         log.info(
@@ -102,7 +103,7 @@ class Daemon:
             Notice(self._restart_notice),
             Notice(self._socket_problem),
             Notice(self._telemetry.problem or ""),
-            Notice(logs.output.problem, Code.LOG_LINES_DROPPED),
+            Notice(self._log_output.problem, Code.LOG_LINES_DROPPED),
             Notice(self._trial.problem, Code.RESTART_WOULD_FAIL),
         )
         return replace(
@@ -117,7 +118,7 @@ class Daemon:
             version=__version__,
             reload_problem=self._reloader.problem,
             socket_problem=self._socket_problem,
-            log_lines_dropped=logs.output.dropped,
+            log_lines_dropped=self._log_output.dropped,
         )
 
     async def refresh(self, seconds: float) -> Report:
@@ -166,7 +167,7 @@ class Daemon:
     async def _upkeep(self, listener: Listener, endpoint: "Endpoint") -> None:
         while True:
             await asyncio.sleep(_UPKEEP_PERIOD)
-            logs.catch_up()
+            self._log_output.catch_up()
             if listener.bound():
                 self._socket_problem = ""
                 continue

@@ -10,6 +10,7 @@ from kmsplugin.daemon.core.service import KeyService
 from kmsplugin.daemon.rpc import admin_pb2, admin_pb2_grpc, kms_pb2_grpc
 from kmsplugin.daemon.server.adapters import Admin, Kms, OnCall, Process
 from kmsplugin.daemon.server.listener import Listener
+from kmsplugin.daemon.server.logs import LogOutput
 
 MAX_MESSAGE = 64 * 1024
 _OPTIONS = (
@@ -33,9 +34,10 @@ class Endpoint:
         service: KeyService,
         process: Process,
         on_call: OnCall,
+        log_output: LogOutput,
     ) -> None:
         self._listener = listener
-        self._kms, self._admin = Kms(service, on_call), Admin(service, process)
+        self._kms, self._admin = Kms(service, on_call, log_output), Admin(service, process, log_output)
         self._health = health.aio.HealthServicer()
         self._servers: list[grpc.aio.Server] = []
 

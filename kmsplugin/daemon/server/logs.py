@@ -1,6 +1,5 @@
 """One JSON object a line, on standard error, written without ever waiting for whoever reads it."""
 
-import functools
 import json
 import logging
 import os
@@ -19,7 +18,11 @@ _BACKLOG_BYTES = 1 << 20
 
 
 class LogOutput:
-    """A line that cannot be written now waits in a small backlog. Past that, or with no reader, it is dropped."""
+    """A line that cannot be written now waits in a small backlog. Past that, or with no reader, it is dropped.
+
+    logging's QueueHandler would write every line later, on a thread. A DEK could then leave the daemon, and a kill
+    take away the line that says so.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.dropped = 0
@@ -66,12 +69,20 @@ class LogOutput:
                 elif not self._backlog:
                     self._cause = ""
 
-    def take_unreported(self) -> int:
-        """How many lines were dropped since this was last asked, once lines get through again."""
+    def write_call(self, level: str, message: str, fields: dict[str, object]) -> None:
+        """Writes a call's line before the call is answered. A LogRecord would cost more than a cached Decrypt."""
+        if log.isEnabledFor(logging.INFO if level == "info" else logging.WARNING):
+            head = {"time": _stamp(time.time()), "level": level, "event": "call", "message": message}
+            self.write(_FORMATTER.serialize_log_record(head | fields) + "\n")
+
+    def catch_up(self) -> None:
+        """Writes what has been waiting for the log's reader. Once lines get through, it says how many were lost."""
         with self._lock:
-            count = 0 if self._cause else self._unreported
-            self._unreported -= count
-            return count
+            self.flush()
+            lines = 0 if self._cause else self._unreported
+            self._unreported -= lines
+        if lines:
+            log.warning(f"{lines} log line(s) were dropped", extra={"event": "log_dropped", "lines": lines})
 
     def _drop(self, lines: int, cause: str) -> None:
         self.dropped += lines
@@ -80,7 +91,6 @@ class LogOutput:
 
 
 log = logging.getLogger("kmsplugin")
-output = LogOutput(2)
 
 
 class _Formatter(JsonFormatter):
@@ -98,42 +108,23 @@ _ENCODER = json.JSONEncoder(default=str, check_circular=False)
 _FORMATTER = _Formatter(json_serializer=lambda fields, **_: _ENCODER.encode(fields))
 
 
-def log_call(level: str, message: str, fields: dict[str, object]) -> None:
-    """Writes a call's line before the call is answered. A LogRecord would cost more than a cached Decrypt."""
-    if not log.isEnabledFor(logging.INFO if level == "info" else logging.WARNING):
-        return
-    line = _FORMATTER.serialize_log_record(
-        {"time": _stamp(time.time()), "level": level, "event": "call", "message": message, **fields}
-    )
-    output.write(line + "\n")
-
-
-def catch_up() -> None:
-    """Writes what has been waiting for the log's reader, and then says how much was lost."""
-    output.flush()
-    if lines := output.take_unreported():
-        log.warning(f"{lines} log line(s) were dropped", extra={"event": "log_dropped", "lines": lines})
-
-
 def _stamp(seconds: float) -> str:
-    return f"{_whole_second(int(seconds))}.{int(seconds % 1 * 1000):03}Z"
+    return f"{time.strftime('%Y-%m-%dT%H:%M:%S', time.gmtime(seconds))}.{int(seconds % 1 * 1000):03}Z"
 
 
-@functools.lru_cache(1)
-def _whole_second(second: int) -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
-
-
-def configure() -> None:
+def configure() -> LogOutput:
+    output = LogOutput(2)
     handler = logging.StreamHandler(output)
     handler.setFormatter(_FORMATTER)
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     log.setLevel(logging.INFO)
+    logging.getLogger("urllib3").setLevel(logging.CRITICAL)  # Its warnings quote parts of a reply.
     logging.captureWarnings(True)
     logging.raiseExceptions = False
     sys.excepthook = lambda _, error, __: crashed(error)
     threading.excepthook = lambda info: crashed(info.exc_value)
     sys.unraisablehook = lambda info: crashed(info.exc_value)
+    return output
 
 
 def crashed(error: BaseException | None) -> None:

@@ -131,3 +131,9 @@ def test_a_reload_strands_no_call(plugin, transit, relay):
         assert waiting.result(20)[0] == "NOT_FOUND"
     relay.restore()
     assert in_flight.result().plaintext == DEK
+
+
+def test_a_kill_does_not_take_away_the_line_of_a_call_that_was_answered(daemon):
+    daemon.decrypt(daemon.encrypt(), uid="the-last")
+    daemon.kill()
+    assert daemon.logs("call")[-1]["uid"] == "the-last"

@@ -1,7 +1,6 @@
 """The `requests` session that hvac uses for one of Vault's addresses."""
 
 import functools
-import logging
 import os
 import secrets
 import socket
@@ -23,9 +22,6 @@ UNIX_URL = "http://localhost"  # Stands for a unix socket.
 # Vault has not acted on a request that got one of the first answers. With the others, it may have.
 NOT_ACTED_ON = (412, 429, 502, 503)
 _MAY_HAVE_ACTED = (500, 504)
-
-# Its warnings quote parts of a reply.
-logging.getLogger("urllib3").setLevel(logging.CRITICAL)
 
 
 class PlainRedirect(requests.RequestException):
