@@ -1,13 +1,11 @@
 """Prometheus metrics. No label takes its value from a request."""
 
 import time
-from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
 
-from prometheus_client import ProcessCollector, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+import prometheus_client
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kmsplugin.daemon.core.report import Report
@@ -17,60 +15,50 @@ _STATES = ("ok", "degraded", "failed")
 _FAILURES = ("UNAVAILABLE", "NOT_FOUND", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "INTERNAL")
 
 
-class _Timings:
-    """Only the event loop adds to it, so it does without the locks of the library's own Histogram."""
+class _Calls:
+    """The number and the duration of one kind of call."""
 
-    def __init__(self) -> None:
-        self.counts = [0] * (len(_BUCKETS) + 1)
-        self.seconds = 0.0
+    def __init__(self, name: str, text: str, labels: list[str], registry: CollectorRegistry) -> None:
+        self.count = Counter(f"kmsplugin_{name}s", f"{text}.", labels, registry=registry)
+        self._duration = Histogram(
+            f"kmsplugin_{name}_duration_seconds", f"{text}, by duration.", labels, registry=registry, buckets=_BUCKETS
+        )
 
-    def add(self, seconds: float) -> None:
-        self.counts[bisect_left(_BUCKETS, seconds)] += 1
-        self.seconds += seconds
+    def add(self, seconds: float, *labels: str) -> None:
+        self.count.labels(*labels).inc()
+        self._duration.labels(*labels).observe(seconds)
 
 
 class Metrics:
+    """Counts the daemon's calls, and renders those counts together with its report."""
+
     def __init__(self) -> None:
-        self._process = ProcessCollector(namespace="kmsplugin", registry=None)
-        self._backend_calls: dict[tuple[str, ...], _Timings] = defaultdict(_Timings)
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(namespace="kmsplugin", registry=registry)
+        self._calls = _Calls("call", "KMS calls", ["method", "code"], registry)
+        self._backend_calls = _Calls("backend_call", "Backend calls", ["backend", "operation", "outcome"], registry)
         # increase() misses the first failure of a series that is new, so these start at zero.
-        self._calls: dict[tuple[str, ...], _Timings] = defaultdict(
-            _Timings, {(method, code): _Timings() for method in ("Encrypt", "Decrypt") for code in _FAILURES}
-        )
+        for method in ("Encrypt", "Decrypt"):
+            for code in _FAILURES:
+                self._calls.count.labels(method, code)
 
     def on_call(self, method: str, code: str, seconds: float) -> None:
-        self._calls[method, code].add(seconds)
+        self._calls.add(seconds, method, code)
 
     def on_backend_call(self, backend: str, operation: str, outcome: str, seconds: float) -> None:
-        self._backend_calls[backend, operation, outcome].add(seconds)
+        self._backend_calls.add(seconds, backend, operation, outcome)
 
     def render(self, report: Report) -> bytes:
-        families = [
-            *self._process.collect(),
-            *_timed("call", "KMS calls", ["method", "code"], self._calls.copy()),
-            *_timed("backend_call", "Backend calls", ["backend", "operation", "outcome"], self._backend_calls.copy()),
-            *_state(report),
-        ]
-        return generate_latest(_Snapshot(families))
+        return generate_latest(self._registry) + generate_latest(_ReportCollector(report))
 
 
-class _Snapshot(Collector):
-    def __init__(self, families: list[Metric]) -> None:
-        self._families = families
+class _ReportCollector(Collector):
+    def __init__(self, report: Report) -> None:
+        self._report = report
 
-    def collect(self) -> list[Metric]:
-        return self._families
-
-
-def _timed(name: str, text: str, labels: list[str], series: dict[tuple[str, ...], _Timings]) -> Iterator[Metric]:
-    counter = CounterMetricFamily(f"kmsplugin_{name}s", f"{text}.", labels=labels)
-    histogram = HistogramMetricFamily(f"kmsplugin_{name}_duration_seconds", f"{text}, by duration.", labels=labels)
-    for values, timings in series.items():
-        counts = list(accumulate(timings.counts.copy()))
-        counter.add_metric(values, counts[-1])
-        if counts[-1]:
-            histogram.add_metric(values, list(zip([*map(str, _BUCKETS), "+Inf"], counts, strict=True)), timings.seconds)
-    yield from (counter, histogram)
+    def collect(self) -> Iterator[Metric]:
+        return _state(self._report)
 
 
 def _state(report: Report) -> Iterator[Metric]:
