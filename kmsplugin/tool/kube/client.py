@@ -24,7 +24,7 @@ from kmsplugin.tool.kube.credentials import Credential, Credentials, authority_o
 from kmsplugin.tool.kube.kubeconfig import KubeAccess
 from kmsplugin.tool.kube.proxies import proxy_for
 
-_PAUSES = (0.2, 1.0, 3.0)
+_RETRIES, _BACKOFF = 3, 0.7  # The pauses add up to four seconds.
 _CUT_CONNECTION = ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError
 
 
@@ -90,7 +90,7 @@ class Kube:
         self._credentials = Credentials(target)
         self._tls_name = self._cluster.tls_server_name
         self._pace = _Pace(access.qps)
-        self._pauses = _PAUSES if access.patient else ()
+        self._retries = _RETRIES if access.patient else 0
         self._timeout = urllib3.Timeout(connect=5, read=70 if access.patient else 15)
         self._most_throttled = 30 if access.patient else 3
         # Each with the client certificate that it was made for. Making the first one checks the TLS files.
@@ -105,7 +105,7 @@ class Kube:
             raise ConfigError(f"--server {server} would send your credentials in the clear; use https://")
         if not is_url(other.server, ("https", "http")):
             raise ConfigError(f"--server {server} is no URL such as https://10.0.0.1:6443")
-        other._tls_name, other._pauses, other._idle = tls_name or self._tls_name, (), deque()
+        other._tls_name, other._retries, other._idle = tls_name or self._tls_name, 0, deque()
         return other
 
     def cancel(self) -> None:
@@ -139,34 +139,43 @@ class Kube:
     def request(
         self, method: str, path: str, headers: dict[str, str] | None = None, body: bytes | None = None
     ) -> urllib3.BaseHTTPResponse:
-        """Every request made here is safe to repeat."""
-        pauses, throttled, renewed = iter(self._pauses), 0, False
-        # A conflict can pass only for a patch that applies to the newest object, whichever that is.
-        unconditional = method == "PATCH" and b'"resourceVersion"' not in (body or b"")
-        passing = (409, 502, 503, 504) if unconditional else (502, 503, 504)
+        """urllib3 repeats what has failed. Here are the two cases that concern every thread: a 429 and a 401."""
+        throttled, renewed = 0, False
         while True:
             self._pace.wait()
             credential = self._credentials.current()
             try:
                 response = self._exchange(method, path, headers or {}, body, credential)
+            except urllib3.exceptions.MaxRetryError as error:
+                raise self._unreachable(error.reason or error) from None
             except (urllib3.exceptions.HTTPError, OSError) as error:
-                if _tls_refused(error) or (pause := next(pauses, None)) is None:
-                    raise self._unreachable(error) from None
-                time.sleep(pause)
-                continue
+                raise self._unreachable(error) from None
             if response.status < 300:
                 return response
             if response.status == 429 and (throttled := throttled + 1) < self._most_throttled:
                 after = response.headers.get("Retry-After", "")
                 self._pace.hold(min(60, int(after)) if after.isdecimal() else 1)
-            elif response.status in passing and (pause := next(pauses, None)) is not None:
-                time.sleep(pause)
             elif response.status == 401:
                 if renewed or not self._credentials.renew(credential):
                     raise self._unauthorized(credential)
                 renewed = True
             else:
                 raise ApiError(response)
+
+    def _retry(self, method: str, body: bytes | None) -> urllib3.Retry:
+        """Every request made here is safe to repeat."""
+        statuses = [502, 503, 504]
+        # A conflict can pass only for a patch that applies to the newest object, whichever that is.
+        if method == "PATCH" and b'"resourceVersion"' not in (body or b""):
+            statuses.append(409)
+        return urllib3.Retry(
+            self._retries,
+            status_forcelist=statuses,
+            allowed_methods=None,
+            backoff_factor=_BACKOFF,
+            raise_on_status=False,
+            respect_retry_after_header=False,
+        )
 
     def _unauthorized(self, credential: Credential) -> Unauthorized:
         refusal = f"{self.server} rejects the kubeconfig's user"
@@ -207,7 +216,7 @@ class Kube:
                 body=body,
                 headers=self._headers(credential, headers),
                 redirect=False,
-                retries=False,
+                retries=self._retry(method, body),
                 timeout=self._timeout,
             )
         finally:
@@ -225,9 +234,10 @@ class Kube:
         return pool_manager(self._proxy(), **options)
 
     def _unreachable(self, error: Exception) -> Unreachable:
-        kind = Untrusted if _tls_refused(error) else Unreachable
-        fields = "; check certificate-authority, tls-server-name and the client certificate" * (kind is Untrusted)
-        return kind(f"cannot reach {self.server}{through(self._proxy())}: {_cause(error)}{fields}")
+        message = f"cannot reach {self.server}{through(self._proxy())}: {_cause(error)}"
+        if _tls_refused(error):
+            return Untrusted(f"{message}; check certificate-authority, tls-server-name and the client certificate")
+        return Unreachable(message)
 
 
 def _tls_refused(error: Exception) -> bool:
@@ -236,6 +246,8 @@ def _tls_refused(error: Exception) -> bool:
 
 
 def _cause(error: BaseException) -> str:
+    if isinstance(error, urllib3.exceptions.SSLError) and isinstance(error.args[0], BaseException):
+        error = error.args[0]
     while error.__cause__ or error.__context__:
         error = error.__cause__ or error.__context__ or error
     words = (getattr(error, name, None) for name in ("verify_message", "reason", "strerror"))
