@@ -46,12 +46,15 @@ def out_of_date(pem: Pem) -> str:
     return f"the client certificate in {pem.name} {when}"
 
 
-def client_context(ca: Pem | None, pair: tuple[Pem, Pem] | None, error: type[KmsError]) -> ssl.SSLContext:
-    """Without `ca`, the system's CAs count. `pair` is a client certificate and its key."""
+def client_context(
+    ca: Pem | None, pair: tuple[Pem, Pem] | None, error: type[KmsError], protocol: str = "http/1.1"
+) -> ssl.SSLContext:
+    """Without `ca`, the system's CAs count. `pair` is a client certificate and its key. `protocol` is for ALPN."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     # A file with only the issuing CA is enough for Go. OpenSSL would go on to look for a root.
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    # urllib3 would set this for each connection, which frees memory that another thread's handshake may be reading.
+    context.set_alpn_protocols([protocol])
+    # urllib3 would set that again for each connection, which frees memory that another handshake may be reading.
     context.set_alpn_protocols = lambda alpn_protocols: None  # type: ignore[method-assign]
     if ca := ca or system_authorities():
         try:

@@ -71,7 +71,8 @@ class Dialer:
                     tls.Pem.read(login.cert, "--cert", ConfigError),
                     tls.Pem.read(login.key, "--key", ConfigError),
                 )
-            self._context = tls.client_context(self._ca, self._pair, ConfigError)
+            # `diagnose` must be taken for the gRPC client that has failed.
+            self._context = tls.client_context(self._ca, self._pair, ConfigError, protocol="h2")
 
     def channel(self) -> grpc.Channel:
         if not self._secure:
@@ -132,7 +133,6 @@ class Dialer:
         return raw
 
     def _handshake(self, raw: socket.socket) -> Diagnosis | None:
-        self._context.set_alpn_protocols(["h2"])
         try:
             with (
                 self._context.wrap_socket(raw, server_hostname=self._name) as secure,
