@@ -8,7 +8,8 @@ from typing import Literal
 import msgspec
 
 from kmsplugin.daemon.codes import Code
-from kmsplugin.tool.output import counted, say
+from kmsplugin.tool.output import say
+from kmsplugin.tool.wording import counted
 
 _DOCTOR_LEVELS = {"proven": "ok", "failed": "failure", "unproven": "warning", "warning": "warning"}
 

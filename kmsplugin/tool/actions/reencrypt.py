@@ -15,7 +15,8 @@ from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.finding import Finding, failures
 from kmsplugin.tool.kube.discovery import resolve
 from kmsplugin.tool.kube.leases import digest
-from kmsplugin.tool.output import tell, wait_while
+from kmsplugin.tool.output import tell
+from kmsplugin.tool.progress import wait_while
 
 _CAVEAT = "Continuing. An apiserver that lacks the active key rewrites nothing, so run `kmsplugin check` afterwards."
 

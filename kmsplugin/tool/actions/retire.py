@@ -14,7 +14,7 @@ from kmsplugin.tool.client import KeySource
 from kmsplugin.tool.etcd.opening import Opener, Protection
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.keys.admin import KeyAdmin, find_id, find_version
-from kmsplugin.tool.output import wait_while
+from kmsplugin.tool.progress import wait_while
 
 BACKUPS = (
     "etcd backups taken before the last rewrite still need this key. "

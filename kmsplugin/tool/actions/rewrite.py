@@ -25,7 +25,8 @@ from kmsplugin.tool.etcd.room import Room
 from kmsplugin.tool.etcd.values import Provider, provider_name
 from kmsplugin.tool.kube.client import ApiError
 from kmsplugin.tool.kube.discovery import Served, pages, resolve
-from kmsplugin.tool.output import counted, tell
+from kmsplugin.tool.output import tell
+from kmsplugin.tool.wording import counted
 
 # Whether an object that is protected in this way needs a rewrite.
 IsStale = Callable[[Resource, Protection], bool]

@@ -21,7 +21,9 @@ from kmsplugin.tool.kube.client import ApiError
 from kmsplugin.tool.kube.leases import digest
 from kmsplugin.tool.kube.lock import ClusterLock, LockHeld
 from kmsplugin.tool.kube.records import LEASE
-from kmsplugin.tool.output import format_duration, tell, wait_while
+from kmsplugin.tool.output import tell
+from kmsplugin.tool.progress import wait_while
+from kmsplugin.tool.wording import format_duration
 
 FINISH = "`kmsplugin reencrypt`, with the same options, finishes the job."
 _DAEMON_TIMEOUT = 30.0

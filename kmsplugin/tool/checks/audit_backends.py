@@ -18,7 +18,7 @@ from kmsplugin.daemon.errors import KmsError, NoWritingKey
 from kmsplugin.tool.checks.backend_fixes import fix_for
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.keys.opening import open_admin, through_daemon
-from kmsplugin.tool.output import counted
+from kmsplugin.tool.wording import counted
 
 MAX_KEY_AGE = timedelta(days=90)
 

@@ -27,7 +27,7 @@ from kmsplugin.tool.etcd.resources import EVERYTHING, SECRETS, Resource, Selecti
 from kmsplugin.tool.finding import Finding, failures, merged
 from kmsplugin.tool.keys.opening import opened_keys
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG
-from kmsplugin.tool.output import counted
+from kmsplugin.tool.wording import counted
 
 _SAMPLE = 200
 _CONFIGMAPS = Resource("configmaps", "")

@@ -9,7 +9,8 @@ from kmsplugin.tool.checks.survey import ClusterFlags
 from kmsplugin.tool.commands.cluster_options import with_cluster
 from kmsplugin.tool.commands.options import command, json_option
 from kmsplugin.tool.finding import print_findings
-from kmsplugin.tool.output import counted, print_json, say
+from kmsplugin.tool.output import print_json, say
+from kmsplugin.tool.wording import counted
 
 
 @command("kmsplugin doctor")

@@ -14,7 +14,8 @@ from kmsplugin.daemon.options import FILE, with_config
 from kmsplugin.tool.client import ask_to_refresh
 from kmsplugin.tool.commands.options import backend_option, command, json_option, recovery_keys_option
 from kmsplugin.tool.keys.opening import keyring_admin, refuse_to_displace
-from kmsplugin.tool.output import counted, print_json, say, tell
+from kmsplugin.tool.output import print_json, say, tell
+from kmsplugin.tool.wording import counted
 
 
 @command("kmsplugin key import backup.json --recovery-key recovery.pem --tpm")

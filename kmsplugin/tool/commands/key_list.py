@@ -14,7 +14,8 @@ from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.commands.options import command, json_option, token_option
 from kmsplugin.tool.keys.local import LocalAdmin
 from kmsplugin.tool.keys.opening import rejected_pins, through_daemon, with_token
-from kmsplugin.tool.output import format_time, print_json, print_table, tell
+from kmsplugin.tool.output import print_json, print_table, tell
+from kmsplugin.tool.wording import format_time
 
 
 @command("kmsplugin key list --json")

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from kmsplugin.tool.actions.verify import Verification
 from kmsplugin.tool.checks.rows import Row
 from kmsplugin.tool.finding import failures, print_findings, tally
-from kmsplugin.tool.output import counted, print_table, say
+from kmsplugin.tool.output import print_table, say
+from kmsplugin.tool.wording import counted
 
 _COLUMNS = {
     "RESOURCE": "resource",

@@ -15,7 +15,8 @@ from kmsplugin.tool.commands.cluster_options import with_cluster, with_resources
 from kmsplugin.tool.commands.options import json_option, wait_option
 from kmsplugin.tool.commands.reports import print_verification
 from kmsplugin.tool.finding import print_findings, tally
-from kmsplugin.tool.output import counted, print_json, print_table, say
+from kmsplugin.tool.output import print_json, print_table, say
+from kmsplugin.tool.wording import counted
 
 
 def with_job(function: Command) -> Command:

@@ -12,7 +12,8 @@ from kmsplugin.tool.client import daemon_of
 from kmsplugin.tool.commands.cluster_options import with_cluster
 from kmsplugin.tool.commands.options import command, json_option, refuse_flags
 from kmsplugin.tool.finding import print_findings
-from kmsplugin.tool.output import counted, print_json, print_table, say
+from kmsplugin.tool.output import print_json, print_table, say
+from kmsplugin.tool.wording import counted
 
 
 @command("kmsplugin scrub --json > evidence.json")

@@ -9,7 +9,8 @@ from kmsplugin.daemon.core.report import BackendReport, Notice, Report
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.client import daemon_of, version_mismatch
 from kmsplugin.tool.commands.options import command, json_option
-from kmsplugin.tool.output import counted, format_duration, format_time, print_json, say
+from kmsplugin.tool.output import print_json, say
+from kmsplugin.tool.wording import counted, format_duration, format_time
 
 
 @command("kmsplugin status --json")

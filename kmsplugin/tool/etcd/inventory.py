@@ -11,7 +11,7 @@ from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.opening import UNWRAPPING, Opener, Protection
 from kmsplugin.tool.etcd.resources import ObjectName, Resource, Selection
 from kmsplugin.tool.etcd.values import Provider
-from kmsplugin.tool.output import with_progress
+from kmsplugin.tool.progress import with_progress
 
 
 class Entry(Protocol):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.etcd.client import Etcd
-from kmsplugin.tool.output import wait_while
+from kmsplugin.tool.progress import wait_while
 
 # The share of the quota that a rewrite may fill. The rest is left for the cluster's own writes.
 _USABLE, _LEAST_ROOM = 0.85, 0.03

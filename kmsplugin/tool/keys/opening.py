@@ -35,7 +35,7 @@ from kmsplugin.tool.client import DaemonClient, ask_to_refresh, new_proof_id
 from kmsplugin.tool.keys.admin import KeyAdmin
 from kmsplugin.tool.keys.local import LocalAdmin
 from kmsplugin.tool.keys.recovery import read_keys
-from kmsplugin.tool.output import counted
+from kmsplugin.tool.wording import counted
 
 if TYPE_CHECKING:
     from kmsplugin.tool.keys.vault import VaultThroughDaemon

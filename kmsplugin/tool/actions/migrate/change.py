@@ -27,7 +27,8 @@ from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.keys.opening import opened_keys
 from kmsplugin.tool.keys.recovery import private_key_beside, still_on_node
-from kmsplugin.tool.output import tell, wait_while
+from kmsplugin.tool.output import tell
+from kmsplugin.tool.progress import wait_while
 
 # An apiserver asks its plugin for the key id once a minute.
 _FOLLOW_SECONDS = 120.0

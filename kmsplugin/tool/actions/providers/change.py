@@ -41,7 +41,8 @@ from kmsplugin.tool.node.manifest_edit import PendingManifest
 from kmsplugin.tool.node.processes import exact_start
 from kmsplugin.tool.node.rancher import Distribution
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG, ApiserverSettings
-from kmsplugin.tool.output import tell, wait_while
+from kmsplugin.tool.output import tell
+from kmsplugin.tool.progress import wait_while
 
 # Longer than the five minutes for which a kubelet may hold back a pod that has been failing.
 _TIMEOUT = 360.0

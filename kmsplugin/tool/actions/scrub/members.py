@@ -10,7 +10,8 @@ from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.etcd.client import Etcd, NeedsEtcdRoot
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.node.etcd_members import MemberFolders
-from kmsplugin.tool.output import tell, wait_while
+from kmsplugin.tool.output import tell
+from kmsplugin.tool.progress import wait_while
 from kmsplugin.tool.rpc import etcd_pb2
 
 # A list or a watch that began before the compacted revision is broken off, so those are given time to move on.

@@ -25,7 +25,8 @@ from kmsplugin.tool.etcd.values import IDENTITY
 from kmsplugin.tool.finding import Finding, all_proven, merged
 from kmsplugin.tool.kube.lock import ClusterLock
 from kmsplugin.tool.node.etcd_members import MemberFolders, kine_folder
-from kmsplugin.tool.output import counted, tell
+from kmsplugin.tool.output import tell
+from kmsplugin.tool.wording import counted
 
 NOT_SEEN = ("other members' disks", "blocks that the file system has freed", "backups and other copies")
 _KINE_DATABASE = "state.db"

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.rules import agreement, encryption, next_event, node, objects, visibility
 from kmsplugin.tool.finding import Finding, failures, merged
-from kmsplugin.tool.output import counted
+from kmsplugin.tool.wording import counted
 
 
 def check(facts: Facts) -> list[Finding]:

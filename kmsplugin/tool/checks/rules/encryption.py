@@ -19,7 +19,7 @@ from kmsplugin.tool.etcd.values import IDENTITY
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.kube.discovery import meanings
 from kmsplugin.tool.kube.leases import digest
-from kmsplugin.tool.output import counted
+from kmsplugin.tool.wording import counted
 
 _SAME_FILE = "run `kmsplugin enable` on that node"
 

@@ -13,7 +13,7 @@ from kmsplugin.tool.etcd.opening import Protection
 from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.etcd.values import IDENTITY, KMS_V2
 from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.output import counted
+from kmsplugin.tool.wording import counted
 
 RESTORE_KEY = "give this node the key: import the newest keyring, keep or put back its backend, or undo its retirement"
 _FIX_BACKEND = "fix the backend or plugin that is failing; `kmsplugin doctor` says how"
