@@ -1,9 +1,15 @@
 """Keeps a command that makes or activates a key from cutting a node off from what its cluster stores."""
 
 import os
+from collections.abc import Collection
+from pathlib import Path
 
 from kmsplugin.daemon.backends import backend_name
-from kmsplugin.daemon.config.schema import BackendConfig, Config, LocalConfig
+from kmsplugin.daemon.config.schema import (
+    BackendConfig,
+    Config,
+    LocalConfig,
+)
 from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.errors import KmsError
@@ -15,6 +21,9 @@ from kmsplugin.tool.checks.rules.objects import describe
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.client import DaemonClient, ask_to_refresh
 from kmsplugin.tool.keys.admin import KeyAdmin
+from kmsplugin.tool.keys.opening import (
+    backend_at,
+)
 
 STAGING = """each of the {count} control-plane nodes has its own copy of a local keyring, so rotate in steps:
   1. On this node:   kmsplugin key rotate --stage
@@ -120,3 +129,26 @@ def _look(survey: Survey, config: Config) -> tuple[Facts, str]:
         etcd_problem = error.cause
     setup = NodeSetup.gather(where.encryption_config, survey.node, config.address, DaemonClient(config.address))
     return survey.look(setup, wait_for_leases=False), etcd_problem
+
+
+def refuse_to_displace(config: Config, number: int, incoming: Collection[str] = ()) -> None:
+    """Raises if new keys in this backend would take the place of those that only the running daemon still has."""
+    backend, report = backend_at(config, number), ask_to_refresh(config.address)
+    if not isinstance(backend, LocalConfig) or not isinstance(report, Report) or os.path.lexists(backend.keyring):
+        return
+    for each in report.backends:
+        here = each.keyring and os.path.realpath(each.keyring) == os.path.realpath(backend.keyring)
+        if here and each.state != "ok" and (lost := [key.id for key in each.keys if key.id not in incoming]):
+            raise KmsError(
+                f"{backend.keyring} is gone, and the running daemon still serves DEKs of {', '.join(lost)} from "
+                "memory. A keyring without that key would hide that it is lost",
+                rescue_advice(backend.keyring),
+            )
+
+
+def rescue_advice(keyring: Path) -> str:
+    return (
+        "do not restart the daemon or the apiserver. Restore the keyring with `kmsplugin key import`, "
+        "from a backup or from another node's `kmsplugin key export`. "
+        "If there is no copy, `kmsplugin migrate` can move the data as docs/migration.md#a-deleted-keyring shows"
+    )

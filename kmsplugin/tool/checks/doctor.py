@@ -25,7 +25,7 @@ from kmsplugin.tool.etcd.client import Etcd, EtcdUnreachable
 from kmsplugin.tool.etcd.inventory import Entry, take_inventory
 from kmsplugin.tool.etcd.resources import EVERYTHING, SECRETS, Resource, Selection
 from kmsplugin.tool.finding import Finding, failures, merged
-from kmsplugin.tool.keys.opening import opened_keys
+from kmsplugin.tool.keys.in_process import opened_keys
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG
 from kmsplugin.tool.wording import counted
 

@@ -25,7 +25,7 @@ from kmsplugin.tool.commands.cluster_options import with_cluster
 from kmsplugin.tool.commands.options import command, file_option, json_option, path_option, refuse_flags
 from kmsplugin.tool.commands.reports import print_rows
 from kmsplugin.tool.finding import Finding, all_proven, print_findings, tally
-from kmsplugin.tool.keys.opening import opened_keys
+from kmsplugin.tool.keys.in_process import opened_keys
 from kmsplugin.tool.output import print_json, say
 
 

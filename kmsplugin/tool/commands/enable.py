@@ -16,7 +16,7 @@ from kmsplugin.tool.commands.announce import tell_about_recovery
 from kmsplugin.tool.commands.options import Parsed, command
 from kmsplugin.tool.commands.rollout_options import report_outcome, rollout_options
 from kmsplugin.tool.etcd.resources import Resource
-from kmsplugin.tool.keys.opening import opened_keys
+from kmsplugin.tool.keys.in_process import opened_keys
 from kmsplugin.tool.node import systemd
 from kmsplugin.tool.output import tell
 

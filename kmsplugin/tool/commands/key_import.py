@@ -11,9 +11,10 @@ from kmsplugin.daemon.core.report import KeyReport, Report
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.files import read_bytes, read_standard_input
 from kmsplugin.daemon.options import FILE, with_config
+from kmsplugin.tool.actions.key_guards import refuse_to_displace
 from kmsplugin.tool.client import ask_to_refresh
 from kmsplugin.tool.commands.options import backend_option, command, json_option, recovery_keys_option
-from kmsplugin.tool.keys.opening import keyring_admin, refuse_to_displace
+from kmsplugin.tool.keys.opening import keyring_admin
 from kmsplugin.tool.output import print_json, say, tell
 from kmsplugin.tool.wording import counted
 

@@ -8,7 +8,7 @@ import click
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import LocalConfig
 from kmsplugin.daemon.options import with_config
-from kmsplugin.tool.actions.key_guards import refuse_if_cluster_has_a_key
+from kmsplugin.tool.actions.key_guards import refuse_if_cluster_has_a_key, refuse_to_displace
 from kmsplugin.tool.checks.survey import ClusterFlags
 from kmsplugin.tool.commands.announce import announce, tell_about_recovery
 from kmsplugin.tool.commands.cluster_options import with_cluster
@@ -20,7 +20,7 @@ from kmsplugin.tool.commands.options import (
     refuse_flags,
     token_option,
 )
-from kmsplugin.tool.keys.opening import keyring_admin, opened_admin, refuse_to_displace
+from kmsplugin.tool.keys.opening import keyring_admin, opened_admin
 from kmsplugin.tool.keys.recovery import private_key_file
 from kmsplugin.tool.output import tell
 

@@ -24,7 +24,8 @@ from kmsplugin.tool.commands.options import (
     wait_option,
 )
 from kmsplugin.tool.commands.snapshot_options import snapshot_with_progress
-from kmsplugin.tool.keys.opening import opened_admin, opened_keys, with_token
+from kmsplugin.tool.keys.in_process import opened_keys
+from kmsplugin.tool.keys.opening import opened_admin, with_token
 from kmsplugin.tool.output import print_json, say, tell
 from kmsplugin.tool.snapshot.needs import refuse_if_needed
 from kmsplugin.tool.wording import counted

@@ -19,7 +19,7 @@ from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.formats.recovery import PrivateKey
 from kmsplugin.daemon.options import Command
 from kmsplugin.tool.commands.options import file_option, recovery_keys_option
-from kmsplugin.tool.keys.opening import daemon_with_same_backends, opened_keys
+from kmsplugin.tool.keys.in_process import daemon_with_same_backends, opened_keys
 from kmsplugin.tool.keys.recovery import read_keys
 from kmsplugin.tool.snapshot.keys import BackupKeys
 from kmsplugin.tool.snapshot.reader import open_snapshot

@@ -16,7 +16,7 @@ from kmsplugin.tool.client import DaemonClient
 from kmsplugin.tool.commands.cluster_options import with_cluster, with_resources
 from kmsplugin.tool.commands.options import command, json_option, recovery_keys_option, refuse_flags
 from kmsplugin.tool.commands.reports import print_verification
-from kmsplugin.tool.keys.opening import opened_keys
+from kmsplugin.tool.keys.in_process import opened_keys
 from kmsplugin.tool.keys.recovery import read_keys
 from kmsplugin.tool.output import print_json
 

@@ -25,7 +25,7 @@ from kmsplugin.tool.client import DaemonClient, NoDaemon, NotConnected
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.keys.opening import opened_keys
+from kmsplugin.tool.keys.in_process import opened_keys
 from kmsplugin.tool.keys.recovery import private_key_beside, still_on_node
 from kmsplugin.tool.output import tell
 from kmsplugin.tool.progress import wait_while
