@@ -16,9 +16,9 @@ from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.node_setup import NodeSetup
-from kmsplugin.tool.checks.rules import agreement, next_event
-from kmsplugin.tool.checks.rules.objects import describe
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
+from kmsplugin.tool.checks.verdicts import agreement, next_event
+from kmsplugin.tool.checks.verdicts.objects import describe
 from kmsplugin.tool.client import DaemonClient, ask_to_refresh
 from kmsplugin.tool.keys.admin import KeyAdmin
 from kmsplugin.tool.keys.opening import (

@@ -7,9 +7,9 @@ from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.tool.actions.rewrite import Failure, Rewriter, Rewritten, Tally
 from kmsplugin.tool.actions.verify import Verification, require_rules, verify_as_seen
 from kmsplugin.tool.checks.facts import Facts
-from kmsplugin.tool.checks.rules import encryption, visibility
-from kmsplugin.tool.checks.rules.encryption import ChosenResources
 from kmsplugin.tool.checks.survey import Survey
+from kmsplugin.tool.checks.verdicts import encryption, visibility
+from kmsplugin.tool.checks.verdicts.encryption import ChosenResources
 from kmsplugin.tool.client import KeySource, NoDaemon
 from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.finding import Finding, failures

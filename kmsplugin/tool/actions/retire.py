@@ -8,8 +8,8 @@ from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.tool.actions.key_guards import cannot_see
 from kmsplugin.tool.checks.facts import Facts
-from kmsplugin.tool.checks.rules import next_event, retirement, visibility
 from kmsplugin.tool.checks.survey import Survey
+from kmsplugin.tool.checks.verdicts import next_event, retirement, visibility
 from kmsplugin.tool.client import KeySource
 from kmsplugin.tool.etcd.opening import Opener, Protection
 from kmsplugin.tool.finding import Finding

@@ -14,14 +14,14 @@ from typing import Literal, NoReturn
 from tqdm import tqdm
 
 from kmsplugin.daemon.errors import KmsError
-from kmsplugin.tool.checks.rules.objects import create_again, describe, serve_again
 from kmsplugin.tool.checks.survey import Survey
+from kmsplugin.tool.checks.verdicts.objects import create_again, describe, serve_again
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.client import Etcd
+from kmsplugin.tool.etcd.free_space import FreeSpace
 from kmsplugin.tool.etcd.inventory import Entry, ObjectGroup, chosen_entries, name_of
 from kmsplugin.tool.etcd.opening import Opener, Protection
 from kmsplugin.tool.etcd.resources import EVERYTHING, ObjectName, Resource, Selection
-from kmsplugin.tool.etcd.room import Room
 from kmsplugin.tool.etcd.values import Provider, provider_name
 from kmsplugin.tool.kube.client import ApiError
 from kmsplugin.tool.kube.discovery import Served, pages, resolve
@@ -84,20 +84,20 @@ class Rewriter:
         self._namespaces, self._dry_run = tuple(namespaces), dry_run
         self._result = Rewritten()
         self._lock = threading.Lock()
-        self._rooms: list[Room] = []
+        self._spaces: list[FreeSpace] = []
 
     def run(self, resources: Sequence[Served], is_stale: IsStale | None = None) -> Rewritten:
         """With `is_stale`, the objects are listed from etcd and not from the API, and only stale ones get a patch."""
-        self._rooms = self.measure_room(resources, is_stale)
-        for room in self._rooms:
-            if room.paced:
+        self._spaces = self.measure_free_space(resources, is_stale)
+        for space in self._spaces:
+            if space.paced:
                 tell(
-                    f"{room.summary}, so the rewrite {'would' if self._dry_run else 'will'} pause for compactions, "
+                    f"{space.summary}, so the rewrite {'would' if self._dry_run else 'will'} pause for compactions, "
                     "which can take ten minutes each."
                 )
             elif self._dry_run:
-                tell(f"{room.summary}, which leaves room for the rewrite.")
-        if len(self._rooms) < max(1, len(self._survey.etcds)):
+                tell(f"{space.summary}, which leaves room for the rewrite.")
+        if len(self._spaces) < max(1, len(self._survey.etcds)):
             tell(
                 "Warning: etcd's free space could not be measured. Until the next compaction, "
                 "each rewritten object takes its room twice."
@@ -110,7 +110,7 @@ class Rewriter:
                 self._work_through(served, targets, tally, bar.update)
         return self._result
 
-    def measure_room(self, resources: Sequence[Served], is_stale: IsStale | None = None) -> list[Room]:
+    def measure_free_space(self, resources: Sequence[Served], is_stale: IsStale | None = None) -> list[FreeSpace]:
         """For each etcd whose quota is known. Raises if one is too full."""
 
         def sizes(etcd: Etcd) -> Iterator[int]:
@@ -121,7 +121,7 @@ class Rewriter:
                 if stale
             )
 
-        return [Room(etcd, etcd.quota, partial(sizes, etcd)) for etcd in self._survey.etcds if etcd.quota]
+        return [FreeSpace(etcd, etcd.quota, partial(sizes, etcd)) for etcd in self._survey.etcds if etcd.quota]
 
     def move(self, groups: Sequence[ObjectGroup]) -> None:
         """Rewrites the objects that are protected like these. Raises if the apiserver refuses any."""
@@ -183,8 +183,8 @@ class Rewriter:
                 if target.current or self._dry_run:
                     count("unchanged" if target.current else "pending")
                 else:
-                    for room in self._rooms:
-                        room.take(finish_writes)
+                    for space in self._spaces:
+                        space.take(finish_writes)
                     slots.acquire()
                     pool.submit(work, target)
             pool.shutdown()

@@ -12,8 +12,8 @@ from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.actions.key_guards import STAGING
 from kmsplugin.tool.actions.reencrypt import Job, Result
 from kmsplugin.tool.actions.rewrite import missing_right
-from kmsplugin.tool.checks.rules import encryption, next_event, visibility
-from kmsplugin.tool.checks.rules.objects import describe
+from kmsplugin.tool.checks.verdicts import encryption, next_event, visibility
+from kmsplugin.tool.checks.verdicts.objects import describe
 from kmsplugin.tool.etcd.inventory import take_inventory
 from kmsplugin.tool.etcd.opening import Opener
 from kmsplugin.tool.keys.admin import KeyAdmin
@@ -149,7 +149,7 @@ def _check(job: Job, admin: KeyAdmin) -> str:
         if server.address is None:
             raise KmsError(str(visibility.out_of_reach(server)))
     _check_rights(job)
-    job.rewriter().measure_room(job.served)
+    job.rewriter().measure_free_space(job.served)
     return keys.writes
 
 

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 from kmsplugin.daemon.errors import ConfigError
 from kmsplugin.daemon.formats import keyid, recovery
-from kmsplugin.tool.checks import rules
+from kmsplugin.tool.checks import verdicts
 from kmsplugin.tool.checks.facts import Facts, Storage, ThisNode
 from kmsplugin.tool.checks.node_setup import NodeSetup
 from kmsplugin.tool.checks.rows import Row, rows_of
-from kmsplugin.tool.checks.rules import objects, visibility
-from kmsplugin.tool.checks.rules.encryption import ChosenResources
 from kmsplugin.tool.checks.survey import Survey
+from kmsplugin.tool.checks.verdicts import objects, visibility
+from kmsplugin.tool.checks.verdicts.encryption import ChosenResources
 from kmsplugin.tool.client import KeySource
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.inventory import take_inventory
@@ -53,7 +53,7 @@ def verify_as_seen(
     facts = survey.scan(facts, setup, chosen.scope, opener)
     recovery_key = parsed.recovery if (parsed := keyid.parse(key_id)) else None
     rows = rows_of(facts, lambda resource: chosen.covers(facts, resource), recovery_key)
-    findings = rules.verify(facts, chosen)
+    findings = verdicts.verify(facts, chosen)
     return _conclude(facts, chosen.named, key_id, recovery_key, opener.deks, rows, findings, allow_empty)
 
 

@@ -17,9 +17,9 @@ from kmsplugin.tool.checks.backend_fixes import fix_for
 from kmsplugin.tool.checks.facts import DaemonKeys, Facts, ThisNode
 from kmsplugin.tool.checks.node_setup import NodeSetup
 from kmsplugin.tool.checks.risks import credentials_running_out
-from kmsplugin.tool.checks.rules import next_event
-from kmsplugin.tool.checks.rules import node as node_rules
-from kmsplugin.tool.checks.rules.objects import RESTORE_KEY
+from kmsplugin.tool.checks.verdicts import next_event
+from kmsplugin.tool.checks.verdicts import node as node_verdicts
+from kmsplugin.tool.checks.verdicts.objects import RESTORE_KEY
 from kmsplugin.tool.client import DaemonClient, NotConnected, version_mismatch
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.etcd.values import IDENTITY
@@ -70,9 +70,9 @@ def _of_backends(config: Config, keys: DaemonKeys) -> Iterator[Finding]:
         fix = "correct the config, and run `systemctl reload kmsplugin`"
         yield Finding("failed", "daemon", keys.problem, fix, code=keys.code)
     else:
-        for finding in node_rules.of_writer(keys):
+        for finding in node_verdicts.of_writer(keys):
             yield replace(finding, topic="daemon", fix=fix_for(config.backend[0], finding.code) or differs)
-    for finding in node_rules.of_readers(keys):
+    for finding in node_verdicts.of_readers(keys):
         yield replace(finding, topic="daemon", fix=differs)
 
 
@@ -134,11 +134,11 @@ def audit_encryption_config(node: Node | None, path: Path, address: SocketAddres
         here = NodeSetup.gather(path, node, address, DaemonClient(address)).here
     except ConfigError as error:
         here = ThisNode(problem=str(error), refused=True)
-    yield from (replace(finding, topic=_FILE) for finding in node_rules.of_file(here))
+    yield from (replace(finding, topic=_FILE) for finding in node_verdicts.of_file(here))
     if here.rules is None:
         return
     if node is not None and ENCRYPTION_FLAG in node.settings.flags:
-        mounts = [replace(finding, topic="apiserver") for finding in node_rules.of_mounts(here)]
+        mounts = [replace(finding, topic="apiserver") for finding in node_verdicts.of_mounts(here)]
         yield from mounts or [
             Finding("proven", "apiserver", f"{node.settings.source} has the flag, and sees its files")
         ]
@@ -150,10 +150,10 @@ def audit_encryption_config(node: Node | None, path: Path, address: SocketAddres
             severe,
             _FILE,
             f"{problem} no KMS v2 provider at {address.endpoint}",
-            node_rules.how_to_encrypt(here, SECRETS),
+            node_verdicts.how_to_encrypt(here, SECRETS),
         )
     for resource in dict.fromkeys([SECRETS, *here.rules.resources]):
-        if (finding := node_rules.not_encrypting(here, resource)) is None:
+        if (finding := node_verdicts.not_encrypting(here, resource)) is None:
             yield Finding("proven", _FILE, f"kmsplugin encrypts {resource}")
         elif resource != SECRETS and not here.rules.encrypts(resource):
             yield Finding("proven", _FILE, f"{resource} is left in plaintext on purpose")

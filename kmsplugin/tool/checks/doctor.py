@@ -18,8 +18,8 @@ from kmsplugin.tool.checks.audit_files import audit_files, audit_socket
 from kmsplugin.tool.checks.audit_node import audit_daemon, audit_encryption_config, audit_flag
 from kmsplugin.tool.checks.facts import Facts, ThisNode
 from kmsplugin.tool.checks.node_setup import NodeSetup
-from kmsplugin.tool.checks.rules import causes, objects, visibility
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
+from kmsplugin.tool.checks.verdicts import causes, objects, visibility
 from kmsplugin.tool.client import DaemonClient, KeySource, ask_to_refresh
 from kmsplugin.tool.etcd.client import Etcd, EtcdUnreachable
 from kmsplugin.tool.etcd.inventory import Entry, take_inventory

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kmsplugin.tool.checks.facts import Facts
-from kmsplugin.tool.checks.rules.encryption import staleness
-from kmsplugin.tool.checks.rules.objects import lacks_provider
+from kmsplugin.tool.checks.verdicts.encryption import staleness
+from kmsplugin.tool.checks.verdicts.objects import lacks_provider
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.inventory import EXAMPLES, ObjectGroup
 from kmsplugin.tool.etcd.resources import Resource

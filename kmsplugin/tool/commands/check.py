@@ -12,14 +12,14 @@ from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.options import with_config
-from kmsplugin.tool.checks import rules
+from kmsplugin.tool.checks import verdicts
 from kmsplugin.tool.checks.facts import Apiserver, EtcdCluster, Facts
 from kmsplugin.tool.checks.metrics import write_metrics
 from kmsplugin.tool.checks.risks import risks_of
 from kmsplugin.tool.checks.rows import Row, rows_of
-from kmsplugin.tool.checks.rules import causes, encryption, visibility
-from kmsplugin.tool.checks.rules.encryption import ALL_ENCRYPTED
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
+from kmsplugin.tool.checks.verdicts import causes, encryption, visibility
+from kmsplugin.tool.checks.verdicts.encryption import ALL_ENCRYPTED
 from kmsplugin.tool.client import DaemonClient, KeySource
 from kmsplugin.tool.commands.cluster_options import with_cluster
 from kmsplugin.tool.commands.options import command, file_option, json_option, path_option, refuse_flags
@@ -144,7 +144,7 @@ def _gather(
     proposed = survey.setup(next_keys or daemon, next_file) if next_file or next_keys else None
     judged = proposed or current
     facts = survey.scan(survey.look(current, proposed), judged, ALL_ENCRYPTED.scope, judged.opener())
-    findings = rules.check_change(facts) if change else causes.explained(facts, rules.check(facts))
+    findings = verdicts.check_change(facts) if change else causes.explained(facts, verdicts.check(facts))
     if isinstance(current.report, Report):
         # The trial of a restart has just looked the secret id up, so the daemon is asked once more.
         findings += risks_of(daemon.refresh())

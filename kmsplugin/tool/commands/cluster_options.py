@@ -8,8 +8,8 @@ import click
 
 from kmsplugin.daemon.options import Command
 from kmsplugin.tool.checks.etcds import EtcdFlags
-from kmsplugin.tool.checks.rules.encryption import ChosenResources
 from kmsplugin.tool.checks.survey import ClusterFlags
+from kmsplugin.tool.checks.verdicts.encryption import ChosenResources
 from kmsplugin.tool.commands.options import (
     file_option,
     kubeconfig_options,

@@ -8,7 +8,7 @@ from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import config_option, socket_option
 from kmsplugin.tool.actions.migrate.change import Migration
 from kmsplugin.tool.actions.migrate.configs import ConfigFiles
-from kmsplugin.tool.actions.migrate.lending import Loan
+from kmsplugin.tool.actions.migrate.lending import LentKeys
 from kmsplugin.tool.actions.rollout import Rollout
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.client import DaemonClient
@@ -50,9 +50,9 @@ def migrate(
     """
     source = ConfigSource(config, socket)
     files, address = ConfigFiles(source, to), source.address()
-    loan = Loan.read(keyrings, recovery_keys, files.goal.config)
+    lent = LentKeys.read(keyrings, recovery_keys, files.goal.config)
     survey = Survey(where, address, any_process=True)
-    change = Migration(files, loan, survey, DaemonClient(address), dry_run=dry_run, without_recovery=no_recovery_key)
+    change = Migration(files, lent, survey, DaemonClient(address), dry_run=dry_run, without_recovery=no_recovery_key)
     outcome = Rollout(change, survey, wait).run(files.path.parent, dry_run=dry_run)
     done = "every node runs its new config, and every object that kmsplugin encrypts is under its active key."
     return report_outcome(outcome, done, as_json)

@@ -8,8 +8,8 @@ import click
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import Command, with_config
 from kmsplugin.tool.actions.reencrypt import Job, Options, Result
-from kmsplugin.tool.checks.rules.encryption import ChosenResources
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
+from kmsplugin.tool.checks.verdicts.encryption import ChosenResources
 from kmsplugin.tool.client import daemon_of
 from kmsplugin.tool.commands.cluster_options import with_cluster, with_resources
 from kmsplugin.tool.commands.options import json_option, wait_option

@@ -10,8 +10,8 @@ from kmsplugin.daemon.config.schema import Config
 from kmsplugin.daemon.errors import ConfigError
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.actions import verify as action
-from kmsplugin.tool.checks.rules.encryption import ChosenResources
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
+from kmsplugin.tool.checks.verdicts.encryption import ChosenResources
 from kmsplugin.tool.client import DaemonClient
 from kmsplugin.tool.commands.cluster_options import with_cluster, with_resources
 from kmsplugin.tool.commands.options import command, json_option, recovery_keys_option, refuse_flags

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.rows import Row, rows_of
-from kmsplugin.tool.checks.rules import objects
+from kmsplugin.tool.checks.verdicts import objects
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.inventory import take_inventory
 from kmsplugin.tool.etcd.resources import EVERYTHING, Resource, Selection

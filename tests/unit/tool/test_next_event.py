@@ -1,4 +1,4 @@
-"""The model of test_rules.py, with the slips and events that come between one check and the next.
+"""The model of test_verdicts.py, with the slips and events that come between one check and the next.
 
 The property: after any pass, and any one restart, upgrade or return of a node, every apiserver reads every object.
 """
@@ -15,14 +15,14 @@ import pytest
 
 from kmsplugin.daemon.address import SocketAddress
 from kmsplugin.daemon.core.report import BackendReport, KeyReport, RestartReport
-from kmsplugin.tool.checks import rules
+from kmsplugin.tool.checks import verdicts
 from kmsplugin.tool.checks.identify import down_nodes
-from kmsplugin.tool.checks.rules import agreement, next_event
+from kmsplugin.tool.checks.verdicts import agreement, next_event
 from kmsplugin.tool.finding import Finding, all_proven
 from kmsplugin.tool.kube.leases import Lease
 from kmsplugin.tool.node.flags import difference
 from kmsplugin.tool.node.settings import ApiserverSettings, Mount
-from tests.unit.tool.test_rules import OURS, RESOURCES, Model, version
+from tests.unit.tool.test_verdicts import OURS, RESOURCES, Model, version
 
 BACKENDS = [("local",), ("vault",), ("local", "vault"), ("vault", "local")]
 SOCKET = SocketAddress("/run/kmsplugin/kms.sock")
@@ -101,7 +101,7 @@ class Events(Model):
         self.keyrings[node.name].append(copy.deepcopy(now))
         node.keyring, node.active, _ = copy.deepcopy(self.random.choice(self.keyrings[node.name]))
         self.poll(node)
-        findings = rules.check(self.survey(node))
+        findings = verdicts.check(self.survey(node))
         for key in node.keyring if node.backends[0] == "local" else ():
             about = [each for each in findings if each.topic == "encrypted" and each.message.endswith(key)]
             if about and version(key) > version(node.active) and "under" in about[0].message:
@@ -129,7 +129,7 @@ class Events(Model):
     def check(self, node):
         if node.name in self.down:
             return
-        passed = all_proven(rules.check(self.survey(node)))
+        passed = all_proven(verdicts.check(self.survey(node)))
         self.record(node, self.daemon(node))
         self.allowed["check", passed] += 1
         if passed or not self.guarded:

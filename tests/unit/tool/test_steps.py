@@ -7,7 +7,7 @@ import pytest
 from kmsplugin.tool.actions.providers.steps import ReplaceFile, Situation, StageFile, choose
 from kmsplugin.tool.actions.rollout import Blocked
 from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, Facts, Storage, ThisNode
-from kmsplugin.tool.checks.rules.rollout import Goal
+from kmsplugin.tool.checks.verdicts.rollout import Goal
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.opening import Protection

@@ -13,14 +13,14 @@ from kmsplugin.daemon.core.report import BackendReport, Report, RestartReport
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.actions.migrate.configs import ConfigFiles, ConfigText
-from kmsplugin.tool.actions.migrate.lending import Loan
+from kmsplugin.tool.actions.migrate.lending import LentKeys
 from kmsplugin.tool.actions.migrate.settings import changed_settings
 from kmsplugin.tool.actions.rollout import Blocked, NeedsOperator, Step, require, resources_of, rewriting
 from kmsplugin.tool.checks.facts import DaemonKeys, Facts
-from kmsplugin.tool.checks.rules import migration, node
-from kmsplugin.tool.checks.rules.encryption import ALL_ENCRYPTED
-from kmsplugin.tool.checks.rules.rollout import DONE, READS, UNTOUCHED, WRITES
 from kmsplugin.tool.checks.survey import Survey
+from kmsplugin.tool.checks.verdicts import migration, node
+from kmsplugin.tool.checks.verdicts.encryption import ALL_ENCRYPTED
+from kmsplugin.tool.checks.verdicts.rollout import DONE, READS, UNTOUCHED, WRITES
 from kmsplugin.tool.client import DaemonClient, NoDaemon, NotConnected
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.resources import SECRETS
@@ -34,7 +34,7 @@ from kmsplugin.tool.progress import wait_while
 _FOLLOW_SECONDS = 120.0
 # systemd starts the daemon again every second, and the kubelet more slowly.
 _START_SECONDS = 15.0
-_NO_LOAN = Loan()
+_NO_KEYS = LentKeys()
 
 
 class Migration:
@@ -43,7 +43,7 @@ class Migration:
     def __init__(
         self,
         files: ConfigFiles,
-        offered: Loan,
+        offered: LentKeys,
         survey: Survey,
         daemon: DaemonClient,
         *,
@@ -53,7 +53,7 @@ class Migration:
         """`without_recovery` allows a goal that has no recovery key where today's config has one."""
         self._dry_run, self._without_recovery = dry_run, without_recovery
         self._files, self._offered, self._survey, self._daemon = files, offered, survey, daemon
-        self._loan = Loan()
+        self._lent = LentKeys()
         self._stale: list[ObjectGroup] = []
         self._reloaded = False
         self.stage = UNTOUCHED
@@ -116,7 +116,7 @@ class Migration:
         step = partial(Step, f"migrating to {goal.key_id}", shared=True)
         self._stale = migration.stale(facts, goal.key_id)
         held = DaemonKeys(holds=facts.here.keys.holds | facts.here.keys.lent | _keys_of(goal.backends).holds)
-        self._loan = self._offered.needed_for(facts.groups, _keys_of([*running, *goal.backends]), held)
+        self._lent = self._offered.needed_for(facts.groups, _keys_of([*running, *goal.backends]), held)
         self._refuse_less_protection(facts, report)
         if report and not self._reloaded:
             # A run that was killed may have left a file that the daemon has not loaded.
@@ -142,7 +142,7 @@ class Migration:
         later = _keys_of([*staying, *goal.backends])
         if objections := migration.against_replacing(facts, later):
             raise NeedsOperator(objections)
-        if report and not (now.same_keys_as(reading) and not self._loan.ids):
+        if report and not (now.same_keys_as(reading) and not self._lent.ids):
             self.stage = UNTOUCHED
             # Decrypting with more keys can hurt no other node, and the API may be waiting for just that.
             return step(partial(self._read, reading), urgent=True)
@@ -201,11 +201,11 @@ class Migration:
 
     def _read(self, config: ConfigText) -> None:
         tell(f"Stage 1: this node's daemon also decrypts with {self._added()}.")
-        self._load(None if config.same_keys_as(self._files.current()) else config, self._loan)
+        self._load(None if config.same_keys_as(self._files.current()) else config, self._lent)
 
     def _write(self, config: ConfigText) -> None:
         tell(f"Stage 2: this node's daemon encrypts with {self.goal.key_id}.")
-        self._load(config, self._loan)
+        self._load(config, self._lent)
         self._await_apiserver()
 
     def _finish(self) -> None:
@@ -220,7 +220,7 @@ class Migration:
             "If one of those keys may have leaked, run `kmsplugin scrub` to remove them."
         )
 
-    def _load(self, config: ConfigText | None, loan: Loan = _NO_LOAN, *, forget: bool = False) -> None:
+    def _load(self, config: ConfigText | None, lent: LentKeys = _NO_KEYS, *, forget: bool = False) -> None:
         """Has the daemon run `config`, or the file that is there, with these keys beside it."""
         before, changes = self._files.current(), self._changes()
         if config and (kept := self._files.install(config)):
@@ -229,8 +229,8 @@ class Migration:
             wait_while(self._daemon_absent, _START_SECONDS)
         except KmsError:
             raise _no_daemon() from None
-        keyrings = [ring.encode().decode() for ring in loan.keyrings]
-        if problem := self._daemon.reload(keyrings, loan.recovery_keys, forget=forget).reload_problem:
+        keyrings = [ring.encode().decode() for ring in lent.keyrings]
+        if problem := self._daemon.reload(keyrings, lent.recovery_keys, forget=forget).reload_problem:
             if config:
                 self._files.put_back(before)
                 self._daemon.reload()
@@ -278,7 +278,7 @@ class Migration:
         return facts, setup.report
 
     def _added(self) -> str:
-        return ", ".join([*(each.name for each in self.goal.backends), *sorted(self._loan.ids)])
+        return ", ".join([*(each.name for each in self.goal.backends), *sorted(self._lent.ids)])
 
 
 def _keys_of(backends: Sequence[BackendReport]) -> DaemonKeys:

@@ -13,20 +13,20 @@ from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.daemon.formats.recovery import PrivateKey
 from kmsplugin.tool.checks.facts import DaemonKeys
-from kmsplugin.tool.checks.rules.objects import describe
+from kmsplugin.tool.checks.verdicts.objects import describe
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.keys.recovery import read_keys
 
 
 @dataclass(frozen=True)
-class Loan:
+class LentKeys:
     """Keys for the daemon's memory. They go over its socket, so its user need not be able to read their files."""
 
     keyrings: Sequence[Keyring] = ()
     recovery_keys: Sequence[PrivateKey] = ()
 
     @classmethod
-    def read(cls, keyrings: Sequence[Path], recovery_files: Sequence[Path], config: Config) -> "Loan":
+    def read(cls, keyrings: Sequence[Path], recovery_files: Sequence[Path], config: Config) -> "LentKeys":
         """A recovery key also opens a keyring that another TPM has sealed."""
         keys = read_keys(recovery_files)
         tpm = Tpm(next((each.tpm for each in config.backend if isinstance(each, LocalConfig)), None))
@@ -37,7 +37,7 @@ class Loan:
         recovery = (f"recovery:{key.public.fingerprint}" for key in self.recovery_keys)
         return frozenset([*recovery, *(kek.id for ring in self.keyrings for kek in ring.keks)])
 
-    def needed_for(self, groups: Sequence[ObjectGroup], listed: DaemonKeys, working: DaemonKeys) -> "Loan":
+    def needed_for(self, groups: Sequence[ObjectGroup], listed: DaemonKeys, working: DaemonKeys) -> "LentKeys":
         """Only the keys that some object needs. Raises if keys were given, and are of no use to the objects in need.
 
         `listed` are the keys that the config's backends list, and `working` are those that they can use.
@@ -50,12 +50,12 @@ class Loan:
         wanted = {parsed.kek for group in closed if (parsed := keyid.parse(group.protection.key_id))} - listed.holds
         entries = {entry.kek.id: entry for ring in self.keyrings for entry in ring.entries if entry.kek.id in wanted}
         sealed_to = {group.protection.sealed_to for group in closed}
-        loan = Loan(
+        lent = LentKeys(
             # One keyring for each key, since keys from different files may have the same version.
             [Keyring((entry,), None) for entry in entries.values()],
             [key for key in self.recovery_keys if key.public.fingerprint in sealed_to],
         )
-        if closed and self.ids and self.ids.isdisjoint(loan.ids | working.holds):
+        if closed and self.ids and self.ids.isdisjoint(lent.ids | working.holds):
             if not self.ids.isdisjoint(listed.holds):
                 raise KmsError(
                     "those keys are the config's own, and their keyring is failing",
@@ -67,4 +67,4 @@ class Loan:
                 f"the keys that you gave open nothing that needs them, such as {describe(closed[0])} "
                 f"under {protection.key_id} and {recovery}. Nothing was changed"
             )
-        return loan
+        return lent

@@ -23,9 +23,9 @@ from kmsplugin.tool.actions.rollout import (
 from kmsplugin.tool.actions.scrub.members import DEFRAGMENTING
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.node_setup import NodeSetup
-from kmsplugin.tool.checks.rules import objects, visibility
-from kmsplugin.tool.checks.rules.rollout import DONE, READS, UNTOUCHED, WRITES
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
+from kmsplugin.tool.checks.verdicts import objects, visibility
+from kmsplugin.tool.checks.verdicts.rollout import DONE, READS, UNTOUCHED, WRITES
 from kmsplugin.tool.client import KeySource
 from kmsplugin.tool.etcd.resources import EVERYTHING, Selection
 from kmsplugin.tool.finding import Finding

@@ -12,9 +12,9 @@ from kmsplugin.tool.actions.providers.steps import Situation, StageFile
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.identify import recorded_rules
 from kmsplugin.tool.checks.node_setup import NodeSetup
-from kmsplugin.tool.checks.rules.encryption import ALL_ENCRYPTED
-from kmsplugin.tool.checks.rules.rollout import DONE, Goal
 from kmsplugin.tool.checks.survey import Survey
+from kmsplugin.tool.checks.verdicts.encryption import ALL_ENCRYPTED
+from kmsplugin.tool.checks.verdicts.rollout import DONE, Goal
 from kmsplugin.tool.client import KeySource
 from kmsplugin.tool.encryption import document, stages
 from kmsplugin.tool.encryption.document import Rule

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from kmsplugin.daemon.errors import ConfigError
 from kmsplugin.tool.actions.rollout import Blocked, require
 from kmsplugin.tool.checks.facts import Facts, ThisNode
-from kmsplugin.tool.checks.rules import rollout as rules
-from kmsplugin.tool.checks.rules.rollout import DONE, READS, WRITES, Goal
+from kmsplugin.tool.checks.verdicts import rollout
+from kmsplugin.tool.checks.verdicts.rollout import DONE, READS, WRITES, Goal
 from kmsplugin.tool.encryption import document
 from kmsplugin.tool.encryption.document import Rule
 from kmsplugin.tool.etcd.inventory import ObjectGroup
@@ -91,21 +91,21 @@ def choose(now: Situation) -> Choice | None:
         return Restart(now.flags_to_add, _furthest(now, restarts=True))
     if here.file and here.rules is not None and not facts.api_problem and not now.loaded:
         return AwaitFile()
-    all_write = now.stage >= WRITES and not facts.api_problem and not rules.behind(facts, goal, WRITES)
-    if all_write and (left := rules.left_to_rewrite(now.scan(), goal)):
-        require(rules.against_rewrite(now.scan(), goal))
+    all_write = now.stage >= WRITES and not facts.api_problem and not rollout.behind(facts, goal, WRITES)
+    if all_write and (left := rollout.left_to_rewrite(now.scan(), goal)):
+        require(rollout.against_rewrite(now.scan(), goal))
         return RewriteObjects(left)
     if now.stage < DONE:
         return ReplaceFile(_furthest(now, restarts=False))
     if left_kmsplugin and now.flags_to_remove:
         require(_against(now, here, restarts=True))
         return Restart(now.flags_to_remove)
-    require(rules.behind(facts, goal, DONE) or rules.unfinished(now.scan(), goal))
+    require(rollout.behind(facts, goal, DONE) or rollout.unfinished(now.scan(), goal))
     return None
 
 
 def for_joining(now: Situation) -> StageFile:
-    objections = [rules.against_joining(replace(now.facts, here=file.here)) for file in now.stage_files]
+    objections = [rollout.against_joining(replace(now.facts, here=file.here)) for file in now.stage_files]
     require(min(objections, key=len))
     return now.stage_files[objections.index([])]
 
@@ -113,7 +113,7 @@ def for_joining(now: Situation) -> StageFile:
 def _furthest(now: Situation, *, restarts: bool) -> StageFile:
     goal = now.goal
     if not goal.enabling and not now.plaintext:
-        require(rules.against_plaintext(now.facts, goal))
+        require(rollout.against_plaintext(now.facts, goal))
     # A node that is at the end already may still have to move its file.
     least = min(now.stage + 1, DONE)
     stage, objections = DONE, list[Finding]()
@@ -125,7 +125,7 @@ def _furthest(now: Situation, *, restarts: bool) -> StageFile:
     if now.no_first_stage and now.stage < READS and len(now.facts.apiservers) > 1:
         raise now.no_first_stage
     # Where other nodes are behind, that is the cause of whatever the rules found between them and this one.
-    behind = rules.behind(now.facts, goal, {WRITES: READS, DONE: WRITES}.get(stage, 0))
+    behind = rollout.behind(now.facts, goal, {WRITES: READS, DONE: WRITES}.get(stage, 0))
     own = [each for each in objections if not behind or (each.status == "failed" and each.topic != "agree")]
     raise Blocked(behind + own)
 
@@ -134,7 +134,7 @@ def _against(now: Situation, here: ThisNode, *, restarts: bool) -> list[Finding]
     proposed = replace(here, mount_problems=()) if restarts else here
 
     def ask(facts: Facts) -> list[Finding]:
-        return rules.against_file(replace(facts, here=proposed), restarts=restarts)
+        return rollout.against_file(replace(facts, here=proposed), restarts=restarts)
 
     # The scan is the slow part, so it is left out while anything else speaks against the step.
     return ask(now.facts) or ask(now.scan())

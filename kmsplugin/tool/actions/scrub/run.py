@@ -13,8 +13,8 @@ from kmsplugin.tool.actions.scrub import folders, members
 from kmsplugin.tool.actions.scrub.search import UNKNOWN, in_etcd_file, in_kine_file, unidentified_bytes
 from kmsplugin.tool.actions.scrub.strays import judge_strays
 from kmsplugin.tool.checks.facts import Facts
-from kmsplugin.tool.checks.rules import objects
 from kmsplugin.tool.checks.survey import Survey
+from kmsplugin.tool.checks.verdicts import objects
 from kmsplugin.tool.client import KeySource
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd import layout

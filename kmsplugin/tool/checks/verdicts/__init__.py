@@ -1,4 +1,4 @@
-"""The rules that judge a cluster. They are pure: facts go in, and findings come out.
+"""The verdicts on a cluster. They are pure: facts go in, and findings come out.
 
 Each module answers one question by yielding every problem that it finds. This one says which questions each command
 asks.
@@ -7,7 +7,7 @@ asks.
 from collections.abc import Iterable
 
 from kmsplugin.tool.checks.facts import Facts
-from kmsplugin.tool.checks.rules import agreement, encryption, next_event, node, objects, visibility
+from kmsplugin.tool.checks.verdicts import agreement, encryption, next_event, node, objects, visibility
 from kmsplugin.tool.finding import Finding, failures, merged
 from kmsplugin.tool.wording import counted
 

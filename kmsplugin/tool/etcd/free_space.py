@@ -17,7 +17,7 @@ _OVERHEAD, _PAGE = 1.5, 4096
 _COMPACTION_TIMEOUT = 15 * 60.0
 
 
-class Room:
+class FreeSpace:
     """The free space of one etcd whose quota is known."""
 
     def __init__(self, etcd: Etcd, quota: int, sizes: Callable[[], Iterable[int]]) -> None:

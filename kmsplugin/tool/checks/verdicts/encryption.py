@@ -7,10 +7,10 @@ from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.errors import quoted
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Apiserver, Facts
-from kmsplugin.tool.checks.rules import visibility
-from kmsplugin.tool.checks.rules.agreement import resources_in
-from kmsplugin.tool.checks.rules.node import described, not_encrypting
-from kmsplugin.tool.checks.rules.objects import describe, how_to_rewrite, subjects
+from kmsplugin.tool.checks.verdicts import visibility
+from kmsplugin.tool.checks.verdicts.agreement import resources_in
+from kmsplugin.tool.checks.verdicts.node import described, not_encrypting
+from kmsplugin.tool.checks.verdicts.objects import describe, how_to_rewrite, subjects
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.inventory import ObjectGroup

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import replace
 
 from kmsplugin.tool.checks.facts import Apiserver, Facts, ThisNode
-from kmsplugin.tool.checks.rules import rollout
+from kmsplugin.tool.checks.verdicts import rollout
 from kmsplugin.tool.encryption.rules import Rules
-from tests.unit.tool.test_rules import OURS, Model
+from tests.unit.tool.test_verdicts import OURS, Model
 
 
 class Rollouts(Model):

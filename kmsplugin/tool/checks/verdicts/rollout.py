@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from kmsplugin.tool.checks.facts import Facts
-from kmsplugin.tool.checks.rules import agreement, check, encryption, next_event, node, objects, unseen, visibility
-from kmsplugin.tool.checks.rules.agreement import resources_in
+from kmsplugin.tool.checks.verdicts import agreement, check, encryption, next_event, node, objects, unseen, visibility
+from kmsplugin.tool.checks.verdicts.agreement import resources_in
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.values import IDENTITY

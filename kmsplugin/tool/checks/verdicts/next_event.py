@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from kmsplugin.daemon.core.report import RestartReport
 from kmsplugin.tool.checks.facts import DaemonKeys, Facts
-from kmsplugin.tool.checks.rules.objects import describe
+from kmsplugin.tool.checks.verdicts.objects import describe
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.finding import Finding
 

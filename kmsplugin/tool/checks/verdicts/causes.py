@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from kmsplugin.daemon.codes import Code
 from kmsplugin.tool.checks.facts import Facts
-from kmsplugin.tool.checks.rules import advice, node, objects
-from kmsplugin.tool.checks.rules.objects import describe
+from kmsplugin.tool.checks.verdicts import advice, node, objects
+from kmsplugin.tool.checks.verdicts.objects import describe
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.finding import Finding

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Set
 from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Apiserver, Facts
-from kmsplugin.tool.checks.rules import visibility
-from kmsplugin.tool.checks.rules.objects import describe, how_to_rewrite
+from kmsplugin.tool.checks.verdicts import visibility
+from kmsplugin.tool.checks.verdicts.objects import describe, how_to_rewrite
 from kmsplugin.tool.etcd.opening import Protection
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.finding import Finding

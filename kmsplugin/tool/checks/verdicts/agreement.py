@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, Facts
-from kmsplugin.tool.checks.rules import visibility
+from kmsplugin.tool.checks.verdicts import visibility
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.resources import EVERYTHING, SECRETS, Resource
 from kmsplugin.tool.etcd.values import Provider

@@ -9,10 +9,10 @@ import pytest
 
 from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.core.report import BackendReport, CacheReport, KeyReport, Report
-from kmsplugin.tool.checks import rules
+from kmsplugin.tool.checks import verdicts
 from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, Facts, Storage, ThisNode
 from kmsplugin.tool.checks.identify import is_about, record_of, recorded_keys, recorded_rules
-from kmsplugin.tool.checks.rules import next_event, retirement
+from kmsplugin.tool.checks.verdicts import next_event, retirement
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.opening import Protection
@@ -147,7 +147,7 @@ class Model:
 
     def may_change(self, step, node, file=None, backends=None):
         facts = self.survey(node, file, backends)
-        ok, keys = all_proven(rules.check_change(facts)), self.daemon(node)
+        ok, keys = all_proven(verdicts.check_change(facts)), self.daemon(node)
         self.record(node, keys.on_the_way_to(facts.here.keys) if ok else keys)
         return self.permits(step, ok)
 
@@ -179,7 +179,7 @@ class Model:
         return {key: tuple(value) for key, value in (file | {name: providers}).items() if value}
 
     def check(self, node):
-        ok = all_proven(rules.check(self.survey(node)))
+        ok = all_proven(verdicts.check(self.survey(node)))
         self.record(node, self.daemon(node))
         self.allowed["check", ok] += 1
         if ok:
@@ -222,7 +222,7 @@ class Model:
         newest = max(node.keyring, key=lambda key: (version(key), key))
         if node.backends[0] == "local" and version(newest) > version(node.active):
             # The docs ask for more, that all of `check` passes.
-            findings = [each for each in rules.check(self.survey(node)) if each.topic != "encrypted"]
+            findings = [each for each in verdicts.check(self.survey(node)) if each.topic != "encrypted"]
             self.record(node, self.daemon(node))
             if self.permits("activate", all_proven(findings)):
                 node.active = newest

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, Facts
-from kmsplugin.tool.checks.rules import agreement, encryption, next_event, visibility
-from kmsplugin.tool.checks.rules.node import described
-from kmsplugin.tool.checks.rules.objects import describe
-from kmsplugin.tool.checks.rules.rollout import unsound
+from kmsplugin.tool.checks.verdicts import agreement, encryption, next_event, visibility
+from kmsplugin.tool.checks.verdicts.node import described
+from kmsplugin.tool.checks.verdicts.objects import describe
+from kmsplugin.tool.checks.verdicts.rollout import unsound
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.finding import Finding
