@@ -45,7 +45,7 @@ _USE_THE_CLUSTERS_KEY = (
 def refuse_if_others_lack(config: Config, where: ClusterFlags, admin: KeyAdmin, kek: Kek | None) -> None:
     """For `key rotate` and `key activate`. `kek` is None for a key that is yet to be made."""
     survey = Survey(where, config.address)
-    facts, _ = _look(survey, config)
+    facts = _look(survey, config)
     rules, own = facts.here.rules, {each.id for each in admin.list_keys().keys}
     in_use = rules is None or any(provider.ours for provider in rules.all_providers)
     # A keyring that the daemon does not encrypt with yet, as in a move to it, can hurt no other node.
@@ -75,18 +75,18 @@ def refuse_if_cluster_has_a_key(config: Config, where: ClusterFlags, backend: Ba
     sign = sign_of_cluster(survey)
     if not (sign or _kubeconfig_in_environment(where)):
         return
-    facts, etcd_problem = _look(survey, config)
+    facts = _look(survey, config)
     for group in survey.count(facts).groups:
         if group.protection.ours:
             stored = f"this cluster stores {describe(group)} under {group.protection.key_id}"
             raise KmsError(f"{stored}, which a new key would not open", _USE_THE_CLUSTERS_KEY)
-    for record in () if facts.api_problem else survey.node_records():
+    for record in facts.records:
         if record.keys.writes:
             raise KmsError(
                 f"this cluster has a key already: {record.host} uses {record.keys.writes}", _USE_THE_CLUSTERS_KEY
             )
-    if sign and not survey.etcds:
-        raise cannot_see(sign, etcd_problem)
+    if sign and survey.etcd_problem:
+        raise cannot_see(sign, survey.etcd_problem.cause)
 
 
 def sign_of_cluster(survey: Survey) -> str:
@@ -118,17 +118,12 @@ def _is_a_further_key(backend: BackendConfig, report: Report) -> bool:
     return writer.state == "ok" or writer.name != backend_name(backend)
 
 
-def _look(survey: Survey, config: Config) -> tuple[Facts, str]:
-    """Also returns why etcd was not read, if it was not."""
-    where, etcd_problem = survey.where, ""
-    try:
-        survey.open_etcds()
-    except KmsError as error:
-        if where.etcd.endpoints:
-            raise
-        etcd_problem = error.cause
+def _look(survey: Survey, config: Config) -> Facts:
+    where = survey.where
+    if where.etcd.endpoints:
+        survey.require_etcd()
     setup = NodeSetup.gather(where.encryption_config, survey.node, config.address, DaemonClient(config.address))
-    return survey.look(setup, wait_for_leases=False), etcd_problem
+    return survey.look(setup, wait_for_leases=False)
 
 
 def refuse_to_displace(config: Config, number: int, incoming: Collection[str] = ()) -> None:

@@ -52,7 +52,7 @@ class Job:
         self.names_from_etcd = survey.where.etcd.endpoints is not None
         if self.names_from_etcd or survey.node:
             try:
-                survey.open_etcds()
+                survey.require_etcd()
             except KmsError as error:
                 if self.names_from_etcd:
                     raise

@@ -59,7 +59,7 @@ def rotate_keys(job: Job, admin: KeyAdmin) -> Result:
         raise KmsError(f"{str(error) or 'interrupted'}\n{kek.id} was added, and nothing is lost. {FINISH}") from None
     if result.verification or not result.key_id:
         return result
-    written = sum(observation.key_writes.get(digest(result.key_id), 0) for observation in job.survey.observations)
+    written = sum(observation.key_writes.get(digest(result.key_id), 0) for observation in job.facts.observations)
     objects = sum(tally.rewritten + tally.unchanged for tally in result.resources)
     findings = [*result.findings, *encryption.writes_counted(result.key_id, objects, written)]
     return replace(result, ok=result.ok and not findings, findings=findings)
@@ -143,7 +143,7 @@ def _check(job: Job, admin: KeyAdmin) -> str:
         raise KmsError(STAGING.format(count=facts.nodes))
     for finding in next_event.of_down_nodes(facts) if admin.copied_by_hand else ():
         raise KmsError(str(finding))
-    for problem in job.survey.finder.unreachable.values():
+    for problem in facts.unreachable:
         raise KmsError(problem)
     for server in facts.apiservers:
         if server.address is None:

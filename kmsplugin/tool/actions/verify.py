@@ -33,14 +33,14 @@ class Verification:
 def verify(survey: Survey, daemon: KeySource, chosen: ChosenResources, *, allow_empty: bool) -> Verification:
     """An etcd that is not the live one, such as a restored snapshot, is verified on its own, unless a flag objects."""
     alone = survey.where.kube.kubeconfig is None
-    if (foreign := survey.open_etcds().foreign) and alone:
-        survey.set_aside(foreign)
+    if (foreign := survey.require_etcd().foreign) and alone:
+        survey = survey.without_api(foreign)
     setup = survey.setup(daemon)
     setup.active_key_id()
     require_rules(setup, chosen)
     facts = survey.look(setup, wait_for_leases=False)
     if facts.storage.foreign and alone:
-        survey.set_aside(f"the kubeconfig leads to {survey.kube.server}, which stores in another etcd")
+        survey = survey.without_api(f"the kubeconfig leads to {survey.kube.server}, which stores in another etcd")
         setup = survey.setup(daemon)
         facts = survey.look(setup, wait_for_leases=False)
     return verify_as_seen(survey, setup, facts, chosen, allow_empty=allow_empty)
@@ -59,7 +59,7 @@ def verify_as_seen(
 
 def drill(survey: Survey, selection: Selection, key: recovery.PrivateKey, *, allow_empty: bool) -> Verification:
     """Passes if the recovery key alone opens every chosen object that is under a KMS provider, and there is one."""
-    stores, opener = survey.open_etcds(), Opener(lambda provider, wrapped: key.open(wrapped))
+    stores, opener = survey.require_etcd(), Opener(lambda provider, wrapped: key.open(wrapped))
     facts = Facts(
         ThisNode(),
         storage=Storage(unread=stores.unread),

@@ -1,7 +1,6 @@
 """For `doctor`: the daemon, and the settings of this node's apiserver."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -12,15 +11,14 @@ from kmsplugin.daemon.address import SocketAddress
 from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.config.schema import Config
 from kmsplugin.daemon.core.report import Report, RestartReport
-from kmsplugin.daemon.errors import ConfigError, KmsError, quoted
+from kmsplugin.daemon.errors import KmsError, quoted
 from kmsplugin.tool.checks.backend_fixes import fix_for
 from kmsplugin.tool.checks.facts import DaemonKeys, Facts, ThisNode
-from kmsplugin.tool.checks.node_setup import NodeSetup
 from kmsplugin.tool.checks.risks import credentials_running_out
 from kmsplugin.tool.checks.verdicts import next_event
 from kmsplugin.tool.checks.verdicts import node as node_verdicts
 from kmsplugin.tool.checks.verdicts.objects import RESTORE_KEY
-from kmsplugin.tool.client import DaemonClient, NotConnected, version_mismatch
+from kmsplugin.tool.client import NotConnected, version_mismatch
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.etcd.values import IDENTITY
 from kmsplugin.tool.finding import Finding
@@ -32,7 +30,9 @@ _FILE = "encryption config"
 _COVERED = (Code.KEY_UNKNOWN, Code.RELOAD_REFUSED, Code.RESTART_WOULD_FAIL, Code.SECRET_ID_RUNNING_OUT)
 
 
-def audit_daemon(config: Config, report: Report | KmsError, key_id: str | None, *, in_use: bool) -> Iterator[Finding]:
+def audit_daemon(
+    config: Config, report: Report | KmsError, facts: Facts, key_id: str | None, *, in_use: bool
+) -> Iterator[Finding]:
     """`key_id` is the one that `config` gives."""
     if isinstance(report, KmsError):
         yield _no_answer(report, in_use=in_use)
@@ -42,9 +42,7 @@ def audit_daemon(config: Config, report: Report | KmsError, key_id: str | None, 
     yield from _of_warnings(report)
     if mismatch := version_mismatch(report):
         yield Finding("warning", "daemon", mismatch, "once nothing else fails here, restart the daemon")
-    restart = []
-    with contextlib.suppress(KmsError):
-        restart = list(_of_restart(config, keys, DaemonClient(config.address).try_restart()))
+    restart = list(_of_restart(config, keys, facts.restart)) if facts.restart else []
     yield from restart
     if report.state != "ok" or any(finding.status != "warning" for finding in restart):
         return
@@ -125,20 +123,19 @@ def audit_flag(node: Node, own: Path | None, named: Path | None) -> Iterator[Fin
                 )
 
 
-def audit_encryption_config(node: Node | None, path: Path, address: SocketAddress, *, named: bool) -> Iterator[Finding]:
+def audit_encryption_config(
+    here: ThisNode, node: Node | None, path: Path, address: SocketAddress, *, named: bool
+) -> Iterator[Finding]:
     """A file that was only found, and not named, may be from before kmsplugin. So it gets warnings, not failures."""
-    if not named and os.path.lexists(path.parent) and not os.access(path.parent, os.X_OK):
+    if here.rules is None and not here.refused:
         yield Finding("warning", _FILE, f"this user cannot read {path}", "run `kmsplugin doctor` as root")
-        return
-    try:
-        here = NodeSetup.gather(path, node, address, DaemonClient(address)).here
-    except ConfigError as error:
-        here = ThisNode(problem=str(error), refused=True)
     yield from (replace(finding, topic=_FILE) for finding in node_verdicts.of_file(here))
     if here.rules is None:
         return
     if node is not None and ENCRYPTION_FLAG in node.settings.flags:
-        mounts = [replace(finding, topic="apiserver") for finding in node_verdicts.of_mounts(here)]
+        # `audit_flag` warns of a named file that is not the one in use.
+        problems = (each for each in node_verdicts.of_mounts(here) if each.code is not Code.FILE_NOT_IN_USE)
+        mounts = [replace(finding, topic="apiserver") for finding in problems]
         yield from mounts or [
             Finding("proven", "apiserver", f"{node.settings.source} has the flag, and sees its files")
         ]

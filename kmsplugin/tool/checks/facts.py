@@ -10,8 +10,10 @@ from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.finding import Finding
+from kmsplugin.tool.kube.apiservers import Observation
 from kmsplugin.tool.kube.discovery import Served
 from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.records import NodeRecord
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,10 @@ class Facts:
     stopped_here: bool = False  # This node is set up with an apiserver, which is not live.
     api_down: bool = False  # The API's problem is that it gave no answer, and not that it refused us.
     api_remedy: str = ""  # The fix, if the API's problem is that it does not accept the kubeconfig's user.
+    observations: Sequence[Observation] = ()  # What the apiservers showed, from which `apiservers` was worked out.
+    records: Sequence[NodeRecord] = ()
+    unreachable: Sequence[str] = ()  # Why each apiserver's address that the user named gave no answer.
+    read_problem: str = ""  # Why this node's apiserver cannot list its data, if that was tried.
     # The rest is gathered along with the objects.
     restart: RestartReport | None = None  # None if the keys are not a running daemon's.
     upgrade: Sequence[Finding] = ()  # What is wrong with the manifest that the installer would make next.

@@ -1,12 +1,13 @@
 """Gathers the facts about a cluster, and decides nothing."""
 
 import contextlib
+import copy
 import functools
 import os
 import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from kmsplugin.daemon.address import SocketAddress
@@ -21,7 +22,7 @@ from kmsplugin.tool.checks.upgrade import upgrade_problems
 from kmsplugin.tool.client import DaemonClient, KeySource
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.client import Etcd
-from kmsplugin.tool.etcd.inventory import take_inventory
+from kmsplugin.tool.etcd.inventory import Sample, take_inventory
 from kmsplugin.tool.etcd.opening import Opener
 from kmsplugin.tool.etcd.resources import EVERYTHING, Resource, Selection
 from kmsplugin.tool.finding import Finding
@@ -32,7 +33,7 @@ from kmsplugin.tool.kube.discovery import control_plane_nodes, served_resources
 from kmsplugin.tool.kube.kubeconfig import KubeAccess
 from kmsplugin.tool.kube.leases import Lease, LeaseWatch
 from kmsplugin.tool.kube.records import LEASE, NodeRecord, annotate, encode, read_records
-from kmsplugin.tool.node.find import find_node
+from kmsplugin.tool.node.find import Node, find_node
 from kmsplugin.tool.node.settings import ENCRYPTION_FLAG
 from kmsplugin.tool.output import tell
 
@@ -52,66 +53,103 @@ class ClusterFlags:
 
 
 class Survey:
-    """The connections to one cluster. Each `look` gives fresh facts about it, and `scan` adds its objects."""
+    """The connections to one cluster. Each `look` gives fresh facts about it, and `scan` adds its objects.
+
+    Its methods may be called in any order. It connects when it first needs to, and all that one call has found out
+    reaches another only as an argument.
+    """
 
     def __init__(
-        self, where: ClusterFlags, daemon: SocketAddress, *, any_process: bool = False, may_log_in: bool = False
+        self,
+        where: ClusterFlags,
+        daemon: SocketAddress,
+        *,
+        any_process: bool = False,
+        may_log_in: bool = False,
+        on_node: bool = True,
     ) -> None:
-        """With `may_log_in`, a scan's trial of a restart may spend a use of a secret id. So make only one scan."""
-        self.where, self._may_log_in = where, may_log_in
-        self._find_node = partial(find_node, where.manifest, daemon, where.encryption_config, any_process=any_process)
-        self.node = self._find_node()
-        self.stores: Stores | None = None
-        self.observations: Sequence[Observation] = ()
-        self._daemon = daemon
-        self._api_aside = ""
+        """With `may_log_in`, each scan's trial of a restart may spend a use of a secret id.
+
+        Without `on_node`, it does not look for an apiserver on this machine.
+        """
+        self.where, self._daemon = where, daemon
+        self._any_process, self._may_log_in, self._on_node = any_process, may_log_in, on_node
+        self.node = self._last_node = self._find_node()  # As at the start. A `setup` has it as it is then.
+        self._why_no_api = ""
         self._made_by_cluster_api: bool | None = None
         self._tell_once = functools.cache(tell)
         self._watch, self._etcd_watch = LeaseWatch(), LeaseWatch()
 
-    def find_node_again(self) -> None:
-        """After its apiserver may have restarted. One that was known only as a process may be gone for a moment."""
-        self.node = self._find_node() or (self.node and replace(self.node, process=None))
-        self.__dict__.pop("finder", None)
-        self._note_cluster_api()
+    def without_api(self, why: str) -> "Survey":
+        """One that does not ask the API, nor this node unless it names the etcd, as for a restored snapshot."""
+        stores = self.stores
+        other = copy.copy(self)
+        other._why_no_api = why
+        if stores and not stores.named_by_node:
+            other._on_node = False
+            other.node = other._last_node = None
+            other._etcd = replace(stores, foreign="")
+        return other
 
-    def _note_cluster_api(self) -> None:
-        """Its nodes look like plain kubeadm's, but for the annotations that it puts on them."""
-        if self.node and self.node.settings.maker == "kubeadm":
-            with contextlib.suppress(KmsError):
-                if self._made_by_cluster_api is None:
-                    annotations = control_plane_nodes(self.kube).values()
-                    self._made_by_cluster_api = any("cluster.x-k8s.io/machine" in each for each in annotations)
-            if self._made_by_cluster_api:
-                self.node = replace(self.node, settings=replace(self.node.settings, maker="cluster-api"))
-
-    def open_etcds(self) -> Stores:
-        self.stores = open_stores(self.where.etcd, self.node.settings if self.node else None)
-        if self.node and self.stores.named_by_node:
-            found = ", ".join(etcd.endpoint for etcd in self.stores.etcds)
+    @cached_property
+    def _etcd(self) -> Stores | KmsError:
+        try:
+            stores = open_stores(self.where.etcd, self.node.settings if self.node else None)
+        except KmsError as error:
+            return error
+        if self.node and stores.named_by_node:
+            found = ", ".join(etcd.endpoint for etcd in stores.etcds)
             tell(f"Found etcd at {found} in {self.node.settings.source}.")
-        return self.stores
+        return stores
+
+    @property
+    def stores(self) -> Stores | None:
+        return self._etcd if isinstance(self._etcd, Stores) else None
 
     @property
     def etcds(self) -> list[Etcd]:
         return self.stores.etcds if self.stores else []
 
-    def set_aside(self, why: str) -> None:
-        """Goes on without the API, and without this node unless it names the etcd, as for a restored snapshot."""
-        self._api_aside, self.observations = why, ()
-        if self.stores and not self.stores.named_by_node:
-            self.node, self.stores.foreign = None, ""
+    @property
+    def etcd_problem(self) -> KmsError | None:
+        """Why there are no `stores`."""
+        return self._etcd if isinstance(self._etcd, KmsError) else None
+
+    def require_etcd(self) -> Stores:
+        if isinstance(self._etcd, KmsError):
+            raise self._etcd
+        return self._etcd
+
+    def node_now(self) -> Node | None:
+        """Its apiserver may have restarted. One that was known only as a process may be gone for a moment."""
+        node = self._last_node = self._find_node() or (self._last_node and replace(self._last_node, process=None))
+        if node and node.settings.maker == "kubeadm" and self._is_cluster_api():
+            return replace(node, settings=replace(node.settings, maker="cluster-api"))
+        return node
+
+    def _find_node(self) -> Node | None:
+        if not self._on_node:
+            return None
+        where = self.where
+        return find_node(where.manifest, self._daemon, where.encryption_config, any_process=self._any_process)
+
+    def _is_cluster_api(self) -> bool:
+        """Its nodes look like plain kubeadm's, but for the annotations that it puts on them."""
+        if self._made_by_cluster_api is None and not self._why_no_api:
+            with contextlib.suppress(KmsError):
+                annotations = control_plane_nodes(self.kube.impatient()).values()
+                self._made_by_cluster_api = any("cluster.x-k8s.io/machine" in each for each in annotations)
+        return bool(self._made_by_cluster_api)
 
     def setup(self, key_source: KeySource, proposed: Path | None = None) -> NodeSetup:
         """With the file in use, unless another is proposed."""
-        named, own = self.where.encryption_config, self.node.settings.file_of(ENCRYPTION_FLAG) if self.node else None
+        node, named = self.node_now(), self.where.encryption_config
+        own = node.settings.file_of(ENCRYPTION_FLAG) if node else None
         if own and not (proposed or named):
             self._tell_once(f"Found the EncryptionConfiguration {own}.")
-        setup = NodeSetup.gather(proposed or named, self.node, self._daemon, key_source)
-        if self.node and named and not proposed and not _same_content(named, own):
-            problem = (
-                f"{self.node.settings.source} gives the apiserver {own or 'no EncryptionConfiguration'}, not {named}"
-            )
+        setup = NodeSetup.gather(proposed or named, node, self._daemon, key_source)
+        if node and named and not proposed and not _same_content(named, own):
+            problem = f"{node.settings.source} gives the apiserver {own or 'no EncryptionConfiguration'}, not {named}"
             fix = "leave --encryption-config out, or ask with --next-encryption-config"
             return setup.with_start_problem(Finding("failed", "seen", problem, fix, code=Code.FILE_NOT_IN_USE))
         return setup
@@ -128,12 +166,8 @@ class Survey:
 
         return Kube(access)
 
-    @cached_property
-    def finder(self) -> ApiserverFinder:
-
-        return ApiserverFinder(
-            self.kube, self.where.servers, self.node.settings.address if self.node and self.node.process else None
-        )
+    def _finder(self, node: Node | None) -> ApiserverFinder:
+        return ApiserverFinder(self.kube, self.where.servers, node.settings.address if node and node.process else None)
 
     def look(
         self,
@@ -148,48 +182,59 @@ class Survey:
         With `wait_for_leases`, a Lease that looks dead is given time to show that it is not. An apiserver that shows
         its file's digest is also matched against the files in `also`.
         """
-        problems = [KmsError(self._api_aside)] if self._api_aside else []
-        live, apiservers, storage = list[Lease](), list[Apiserver](), Storage()
-        with self._noting(problems):
-            if not problems:
+        node, host = current.node, socket.gethostname()
+        facts = Facts((proposed or current).here, host=host)
+        problems = [KmsError(self._why_no_api)] if self._why_no_api else []
+        live, all_leases = list[Lease](), list[Lease]()
+        if not problems:
+            with self._noting(problems):
                 live = self._watch.live(lambda: leases.from_api(self.kube), wait_for_leases=wait_for_leases)
-        every = self._watch.latest if live else []
+                all_leases = self._watch.latest if live else []
         if self.stores is not None:
             storage, live = self._storage(self.stores, current, live, wait_for_leases)
-        with self._noting(problems):
-            apiservers = [] if self._api_aside else self._apiservers(live, current, [*filter(None, [proposed]), *also])
-        if self.stores is not None and storage.leases and not storage.named_by_node:
-            storage = replace(storage, absent=self._absent(self.stores))
-        host, node_names, unlisted = socket.gethostname(), list[str](), list[KmsError]()
-        with self._noting(unlisted):
-            node_names = [] if problems else list(control_plane_nodes(self.kube))
-        stopped = self.node is not None and self.node.process is None and all(lease.host != host for lease in live)
-        return Facts(
-            (proposed or current).here,
-            apiservers or [Apiserver(lease.host) for lease in live],
-            api_problem=problems[0].cause if problems else "",
-            api_remedy=problems[0].fix if problems and isinstance(problems[0], Unauthorized) else "",
-            api_down=bool(problems) and isinstance(problems[0], Unreachable),
-            storage=storage,
-            down=down_nodes(live, every or self._etcd_watch.latest, node_names, host if self.node else ""),
+            facts, all_leases = replace(facts, storage=storage), all_leases or self._etcd_watch.latest
+        facts = replace(facts, apiservers=[Apiserver(lease.host) for lease in live])
+        if not self._why_no_api:
+            with self._noting(problems):
+                facts = self._with_apiservers(facts, live, current, [*filter(None, [proposed]), *also])
+        if self.stores is not None and facts.storage.leases and not facts.storage.named_by_node:
+            facts = replace(facts, storage=replace(facts.storage, absent=_absent(self.stores, facts.observations)))
+        node_names, unlisted = list[str](), list[KmsError]()
+        if problems:
+            facts = _with_api_problem(facts, problems[0])
+        else:
+            with self._noting(unlisted):
+                node_names = list(control_plane_nodes(self.kube))
+        return replace(
+            facts,
+            down=down_nodes(live, all_leases, node_names, host if node else ""),
             down_problem=unlisted[0].cause if unlisted else "",
-            host=host,
-            stopped_here=stopped,
+            stopped_here=node is not None and node.process is None and all(lease.host != host for lease in live),
         )
+
+    def try_reading(self, facts: Facts) -> Facts:
+        """Adds whether this node's apiserver can list its Secrets and ConfigMaps."""
+        if facts.local is None or facts.local.address is None or facts.local.kms_problem:
+            return facts
+        finder, address = self._finder(None), facts.local.address
+        problem = finder.read_problem(address, "secrets") or finder.read_problem(address, "configmaps")
+        return replace(facts, read_problem=problem)
 
     def count(self, facts: Facts) -> Facts:
         """Adds the objects and what protects them, without decrypting any."""
         return replace(facts, groups=take_inventory(self.etcds, Selection((EVERYTHING,)), Opener(), lambda _: ()))
 
-    def scan(self, facts: Facts, setup: NodeSetup, selection: Selection | None, opener: Opener) -> Facts:
-        """Adds the objects, and what a restart or an upgrade would run. Look first, since later writes follow that."""
-        groups = take_inventory(self.etcds, selection, opener, setup.providers_of)
+    def scan(
+        self, facts: Facts, setup: NodeSetup, selection: Selection | None, opener: Opener, *, sample: int | None = None
+    ) -> Facts:
+        """Adds the objects, or a `sample` of each resource, and what a restart or an upgrade would run."""
+        stores = [Sample(etcd, sample) if sample else etcd for etcd in self.etcds]
+        groups = take_inventory(stores, selection, opener, setup.providers_of)
         facts = replace(facts, groups=groups, storage=replace(facts.storage, clusters=self._clusters()))
         if isinstance(setup.key_source, DaemonClient) and isinstance(setup.report, Report):
             facts = replace(facts, restart=_try_restart(setup.key_source, self._may_log_in))
-        if self.node and not facts.api_problem:
-            self._note_cluster_api()
-            facts = replace(facts, upgrade=list(upgrade_problems(self.node.settings, self.kube, self._daemon)))
+        if setup.node and not facts.api_problem:
+            facts = replace(facts, upgrade=list(upgrade_problems(setup.node.settings, self.kube, self._daemon)))
         return self._with_names(facts)
 
     def _with_names(self, facts: Facts) -> Facts:
@@ -218,10 +263,9 @@ class Survey:
 
     def record(self, facts: Facts, keys: DaemonKeys) -> None:
         """Leaves in the cluster what only this node can know, for the other nodes' checks."""
-        if (local := facts.local) is None:
+        if (local := facts.local) is None or facts.storage.foreign:
             return
-
-        observation = next(each for each in self.observations if each.started == local.started)
+        observation = next(each for each in facts.observations if each.started == local.started)
         if isinstance(restart := facts.restart, RestartReport) and restart.changed_settings:
             keys = keys.on_the_way_to(DaemonKeys.after(restart))
         # Until its Lease exists, an apiserver is known by its address. Later records must replace this one.
@@ -253,15 +297,19 @@ class Survey:
                 raise
             problems.append(error)
 
-    def _apiservers(self, live: list[Lease], current: NodeSetup, other_setups: list[NodeSetup]) -> list[Apiserver]:
-        finder = self.finder
-
-        self.observations = finder.look(live)
-        if not self.observations:
-            raise Unreachable("; ".join(finder.unreachable.values()))
-        others = [setup.file for setup in other_setups if setup.file]
-        knowledge = LocalKnowledge(self.node, current.file, others, current.here.keys, self.node_records())
-        return knowledge.apiservers(live, self.observations)
+    def _with_apiservers(self, facts: Facts, live: list[Lease], current: NodeSetup, others: list[NodeSetup]) -> Facts:
+        observations, unreachable = self._finder(current.node).look(live)
+        if not observations:
+            raise Unreachable("; ".join(unreachable))
+        files, records = [setup.file for setup in others if setup.file], self.node_records()
+        knowledge = LocalKnowledge(current.node, current.file, files, current.here.keys, records)
+        return replace(
+            facts,
+            apiservers=knowledge.apiservers(live, observations),
+            observations=observations,
+            records=records,
+            unreachable=unreachable,
+        )
 
     def _storage(
         self, stores: Stores, setup: NodeSetup, api_leases: list[Lease], wait_for_leases: bool
@@ -288,19 +336,25 @@ class Survey:
         )
         return seen, api_leases or live
 
-    def _absent(self, stores: Stores) -> list[str] | None:
-        """--etcd-servers-overrides can send any built-in resource to another etcd, and only the node's flags say so."""
-        counted = frozenset[str]().union(*(observation.stores for observation in self.observations))
-        absent = [
-            str(resource)
-            for resource in layout.BUILT_IN
-            if str(resource) in counted | _ALWAYS_STORED
-            and not any(next(etcd.scan(etcd.prefix + layout.folder_of(resource)), None) for etcd in stores.etcds)
-        ]
-        return absent if absent or counted else None
-
     def _clusters(self) -> list[EtcdCluster]:
         return [EtcdCluster(etcd.endpoint, f"{etcd.cluster_id:x}", etcd.revision) for etcd in self.etcds]
+
+
+def _with_api_problem(facts: Facts, problem: KmsError) -> Facts:
+    remedy = problem.fix if isinstance(problem, Unauthorized) else ""
+    return replace(facts, api_problem=problem.cause, api_remedy=remedy, api_down=isinstance(problem, Unreachable))
+
+
+def _absent(stores: Stores, observations: Sequence[Observation]) -> list[str] | None:
+    """--etcd-servers-overrides can send any built-in resource to another etcd, and only the node's flags say so."""
+    counted = frozenset[str]().union(*(observation.stores for observation in observations))
+    absent = [
+        str(resource)
+        for resource in layout.BUILT_IN
+        if str(resource) in counted | _ALWAYS_STORED
+        and not any(next(etcd.scan(etcd.prefix + layout.folder_of(resource)), None) for etcd in stores.etcds)
+    ]
+    return absent if absent or counted else None
 
 
 def _try_restart(daemon: DaemonClient, may_log_in: bool) -> RestartReport:

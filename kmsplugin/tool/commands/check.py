@@ -139,7 +139,7 @@ def _gather(
 ) -> Evidence:
     """Without `change`, the cluster as it is must pass with `next_keys` in place of the daemon's."""
     time = datetime.now(UTC).replace(microsecond=0)
-    survey.open_etcds()
+    survey.require_etcd()
     current = survey.setup(daemon)
     proposed = survey.setup(next_keys or daemon, next_file) if next_file or next_keys else None
     judged = proposed or current
@@ -149,8 +149,7 @@ def _gather(
         # The trial of a restart has just looked the secret id up, so the daemon is asked once more.
         findings += risks_of(daemon.refresh())
     ok, keys = all_proven(findings), current.here.keys
-    if not facts.storage.foreign:
-        survey.record(facts, keys.on_the_way_to(facts.here.keys) if ok and change else keys)
+    survey.record(facts, keys.on_the_way_to(facts.here.keys) if ok and change else keys)
     rows = rows_of(facts, lambda resource: ALL_ENCRYPTED.covers(facts, resource), None)
     if change:
         # What is under an old key does not speak against a change, unless it would not open.

@@ -62,7 +62,7 @@ def key_retire(
     """
     config = source.load()
     survey = Survey(where, config.address)
-    stores = survey.open_etcds()
+    stores = survey.require_etcd()
     with contextlib.ExitStack() as stack:
         admin = stack.enter_context(opened_admin(config, token_file, number))
         retiring = retire.RetiringKeys.choose(admin, version, writes=number == 1)

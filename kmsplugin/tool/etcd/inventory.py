@@ -1,6 +1,7 @@
 """Opens every chosen object, and counts them by resource and by what protects them. It keeps no content."""
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,17 @@ class Store(Protocol):
 
     def scan(self, folder: str) -> Iterator[Entry]:
         """Every key that begins with `folder`, which ends in a slash. It raises rather than leave one out."""
+
+
+class Sample:
+    """A store that gives only the first objects of each folder."""
+
+    def __init__(self, store: Store, size: int) -> None:
+        self._store, self._size = store, size
+        self.prefix = store.prefix
+
+    def scan(self, folder: str) -> Iterator[Entry]:
+        return itertools.islice(self._store.scan(folder), self._size)
 
 
 EXAMPLES = 5

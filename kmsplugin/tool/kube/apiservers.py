@@ -72,11 +72,13 @@ class ApiserverFinder:
         self._kube = kube
         self._named = list(dict.fromkeys(kube.at(server).server for server in (kube.server, *servers)))
         self._local = [local] if local else []
-        self.unreachable: dict[str, str] = {}  # Of the addresses that the user named.
 
-    def look(self, leases: Sequence[Lease]) -> list[Observation]:
-        """Asks more addresses, and the named ones again, until each Lease is accounted for: one may be a balancer."""
-        self.unreachable = {}
+    def look(self, leases: Sequence[Lease]) -> tuple[list[Observation], list[str]]:
+        """Asks more addresses, and the named ones again, until each Lease is accounted for: one may be a balancer.
+
+        Also returns why each address that the user named gave no answer.
+        """
+        unreachable: dict[str, str] = {}
         observations: list[Observation] = []
         identities = {digest(lease.name) for lease in leases}
 
@@ -92,7 +94,7 @@ class ApiserverFinder:
                 if isinstance(error, ApiError) and error.status == 403 and not observations:
                     raise
                 if address in self._named:
-                    self.unreachable[address] = str(error)
+                    unreachable[address] = str(error)
             else:
                 observations[:] = [
                     *(each for each in observations if not each.same_apiserver(observation)),
@@ -105,12 +107,12 @@ class ApiserverFinder:
         for address in dict.fromkeys([*self._listed(), *([] if complete() else self._local)]):
             if address not in self._named:
                 visit(address)
-        answering = [address for address in self._named if address not in self.unreachable]
+        answering = [address for address in self._named if address not in unreachable]
         for address in answering * (_LOOKS_PER_APISERVER * len(leases)):
             if complete():
                 break
             visit(address)
-        return observations
+        return observations, list(unreachable.values())
 
     def _listed(self) -> list[str]:
         try:

@@ -108,6 +108,12 @@ class Kube:
         other._tls_name, other._retries, other._idle = tls_name or self._tls_name, 0, deque()
         return other
 
+    def impatient(self) -> "Kube":
+        """The same connection, for a request that is not worth a second try."""
+        other = copy.copy(self)
+        other._retries = 0
+        return other
+
     def cancel(self) -> None:
         """Ends the requests that are waiting their turn, so that an interrupted command exits at once."""
         self._pace.cancelled.set()

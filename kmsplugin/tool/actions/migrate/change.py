@@ -57,7 +57,7 @@ class Migration:
         self._stale: list[ObjectGroup] = []
         self._reloaded = False
         self.stage = UNTOUCHED
-        survey.open_etcds()
+        survey.require_etcd()
 
     @cached_property
     def goal(self) -> RestartReport:
@@ -268,7 +268,6 @@ class Migration:
             raise NeedsOperator([Finding("failed", "seen", message, fix)])
 
     def _look(self, *, record: bool = True) -> tuple[Facts, Report | None]:
-        self._survey.find_node_again()
         setup = self._survey.setup(self._daemon)
         facts = self._survey.look(setup)
         if isinstance(setup.report, NoDaemon):

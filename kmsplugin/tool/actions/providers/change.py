@@ -58,7 +58,7 @@ class ProviderChange:
         self._timeout = _TIMEOUT if wait is None else wait
         self.stage, self.defragmented = UNTOUCHED, False
         if survey.node:
-            survey.open_etcds()
+            survey.require_etcd()
 
     @property
     def folder(self) -> Path:
@@ -254,7 +254,7 @@ class ProviderChange:
                 raise NeedsOperator([Finding("failed", "seen", *problem)])
 
     def _look(self, *, record: bool = True) -> Look:
-        self._survey.find_node_again()
+        self._survey.node = self._survey.node_now()
         self._refuse_overriding_drop_in()
         look = Look(self._request, self._survey, self._key_source, self._file())
         self.stage, facts = look.situation.stage, look.situation.facts

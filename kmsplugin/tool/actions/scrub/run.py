@@ -101,7 +101,7 @@ class _Search:
 
 
 def scrub(survey: Survey, keys: KeySource, data_dir: Path | None, *, dry_run: bool) -> Scrubbed:
-    stores = survey.open_etcds()
+    stores = survey.require_etcd()
     if stores.unread:
         raise KmsError(stores.unread[0])
     if stores.foreign:
