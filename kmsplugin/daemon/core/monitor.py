@@ -33,8 +33,8 @@ from kmsplugin.daemon.formats import envelope
 T = TypeVar("T")
 log = logging.getLogger("kmsplugin")
 
-_CANNOT_DERIVE = "this key cannot derive an intermediate key; use an AES key, or set key_hierarchy = false"
-_PROBE_AAD = b"kmsplugin/v1/probe"
+CANNOT_DERIVE = "this key cannot derive an intermediate key; use an AES key, or set key_hierarchy = false"
+PROBE_AAD = b"kmsplugin/v1/probe"
 _REFRESH_GAP = 0.5  # The least time between a refresh and one that a caller asks for.
 _DERIVE_RETRY = 60.0
 _LONGEST_RETRY = 30.0
@@ -195,10 +195,10 @@ class Monitor:
     async def _round_trip(self, kek: Kek) -> None:
         if kek.id not in self._shared.samples or not self._wraps:
             plaintext = secrets.token_bytes(32)
-            wrapped = await self._call("wrap", lambda: self.backend.wrap(kek, plaintext, _PROBE_AAD))
+            wrapped = await self._call("wrap", lambda: self.backend.wrap(kek, plaintext, PROBE_AAD))
             self._wraps = True
             # An earlier sample stays: a new one would open with new material too, and hide that the old is gone.
-            self._shared.samples.setdefault(kek.id, Sample(wrapped, _PROBE_AAD))
+            self._shared.samples.setdefault(kek.id, Sample(wrapped, PROBE_AAD))
         if not await self._opens_sample(kek):
             raise Unavailable(replaced_key(kek.id), code=Code.KEY_REPLACED)
 
@@ -211,7 +211,7 @@ class Monitor:
         def refuses_noise() -> None:
             # It may not wrap, so there may be nothing that opens. Being told so takes the same right.
             with contextlib.suppress(BadCiphertext):
-                self.backend.unwrap(kek, secrets.token_bytes(60), _PROBE_AAD)
+                self.backend.unwrap(kek, secrets.token_bytes(60), PROBE_AAD)
 
         try:
             await (self._opens_sample(kek) if kek.id in self._shared.samples else self._call("unwrap", refuses_noise))
@@ -237,7 +237,7 @@ class Monitor:
         if known is not None and known.wrapped is not None:
             return known
         if not kek.derivable:
-            raise Unavailable(_CANNOT_DERIVE)
+            raise Unavailable(CANNOT_DERIVE)
         key, aad = await self._derive(kek), envelope.carried_aad(kek.id)
         return Intermediate(key, await self._call("wrap", lambda: self.backend.wrap(kek, key, aad)))
 
@@ -262,14 +262,3 @@ class Monitor:
 
     async def _call(self, operation: str, work: Callable[[], T]) -> T:
         return await self._refreshes.call(operation, work, Deadline.after(self.backend.timeout))
-
-
-def try_key(backend: Backend, kek: Kek, *, hierarchy: bool) -> None:
-    """Does once what a daemon needs of the key that encrypts, or raises. Unlike a monitor, it blocks."""
-    plaintext = secrets.token_bytes(32)
-    if backend.unwrap(kek, backend.wrap(kek, plaintext, _PROBE_AAD), _PROBE_AAD) != plaintext:
-        raise Unavailable("it returned different bytes from those that it wrapped")
-    if hierarchy and not kek.derivable:
-        raise Unavailable(_CANNOT_DERIVE)
-    if hierarchy:
-        backend.derive(kek)

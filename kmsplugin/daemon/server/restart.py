@@ -14,12 +14,12 @@ from kmsplugin.daemon.backends import BackendPool, backend_name, require_keyring
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import Config, LocalConfig, Pkcs11Config
 from kmsplugin.daemon.core.active_backends import ActiveBackends
-from kmsplugin.daemon.core.backend import Kek, Listing
+from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.core.backend_set import shared_id, unique_names
 from kmsplugin.daemon.core.calls import BackendCaller, Deadline
-from kmsplugin.daemon.core.monitor import try_key
-from kmsplugin.daemon.core.report import BackendReport, KeyReport, RestartReport
-from kmsplugin.daemon.errors import KmsError, Untried
+from kmsplugin.daemon.core.report import BackendReport, RestartReport
+from kmsplugin.daemon.core.trial import Trial, try_backend
+from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.server.logs import log
 
 _SETTINGS_THAT_MATTER = ("backend", "key_hierarchy", "recovery_public_key", "socket", "socket_group")
@@ -111,27 +111,14 @@ class RestartTrial:
             report = self._without_login(settings, serving, untried)
             return _Tried(report, next((Kek(key.id, key.version) for key in report.keys if key.active), None))
         try:
-            listing = await self._caller.call("list", lambda: self._open(config, at, may_log_in), Deadline.after(0))
+            trial = await self._caller.call("list", lambda: self._open(config, at, may_log_in), Deadline.after(0))
         except KmsError as error:
-            return _Tried(
-                replace(
-                    untried,
-                    state="degraded" if isinstance(error, Untried) else "failed",
-                    cause=str(error),
-                    code=error.code,
-                )
-            )
-        keys = tuple(KeyReport.of(kek, listing.active) for kek in listing.keys)
-        return _Tried(
-            replace(untried, state="ok", keys=keys, credential_warning=listing.credential_warning), listing.active
-        )
+            trial = Trial(error=error)
+        return _Tried(trial.report(name, writes=at == 0), trial.active)
 
-    def _open(self, config: Config, at: int, may_log_in: bool) -> Listing:
+    def _open(self, config: Config, at: int, may_log_in: bool) -> Trial:
         with contextlib.closing(self._pool.open_for_trial(config.backend[at], may_log_in=may_log_in)) as backend:
-            listing = backend.list_keys()
-            if at == 0:
-                try_key(backend, listing.require_active(), hierarchy=config.key_hierarchy)
-            return listing
+            return try_backend(backend, wraps=at == 0, hierarchy=config.key_hierarchy)
 
     def _without_login(
         self, settings: Pkcs11Config, serving: BackendReport | None, untried: BackendReport

@@ -1,19 +1,18 @@
 """Tries what the daemon will do with each backend. Where that takes the running daemon's login, it asks the daemon."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 from msgspec.structs import replace
 
 from kmsplugin.daemon.backends import backend_name, open_backend
 from kmsplugin.daemon.backends.pkcs11.pins import RejectedPins
 from kmsplugin.daemon.config.schema import BackendConfig, Config, RecoveryConfig
-from kmsplugin.daemon.core.backend import Kek, Listing
+from kmsplugin.daemon.core.backend import Backend, Kek, Listing
 from kmsplugin.daemon.core.backend_set import shared_id, unique_names
-from kmsplugin.daemon.core.monitor import try_key
 from kmsplugin.daemon.core.report import BackendReport
+from kmsplugin.daemon.core.trial import Trial, try_backend
 from kmsplugin.daemon.errors import KmsError, NoWritingKey
 from kmsplugin.tool.checks.backend_fixes import fix_for
 from kmsplugin.tool.finding import Finding
@@ -51,12 +50,13 @@ def _examine(
         admin = served or (None if isinstance(config, RecoveryConfig) else open_admin(config, pins, policy.recovery))
         fix = admin.fix if admin else "point key_file at the file that `kmsplugin recovery-key` wrote"
         with contextlib.closing(admin or open_backend(config, pins)) as backend:
-            try:
-                listing = backend.list_keys()
-                attempt = partial(_as_reported, served.report) if served else partial(try_key, backend)
-                findings += _check_keys(attempt, listing, fix, writes=writes, hierarchy=policy.hierarchy)
-            except KmsError as error:
-                findings.append(Finding("failed", "access", error.cause, error.fix or fix, code=error.code))
+            hierarchy = writes and policy.hierarchy
+            if served:
+                trial = _as_the_daemon_found(served, served.report)
+            else:
+                trial = try_backend(backend, wraps=True, hierarchy=hierarchy)
+            listing = trial.listing
+            findings += _judge(trial, fix, writes=writes, hierarchy=hierarchy)
             # What can be audited without the backend still is, and a failure is not reported twice.
             with contextlib.suppress(KmsError) if listing is None else contextlib.nullcontext():
                 for finding in admin.audit(hierarchy=policy.hierarchy) if admin else ():
@@ -66,46 +66,48 @@ def _examine(
     return listing
 
 
-def _as_reported(report: BackendReport, kek: Kek, *, hierarchy: bool) -> None:
-    """Each refresh of the daemon's has tried the key."""
+def _as_the_daemon_found(backend: Backend, report: BackendReport) -> Trial:
+    """Each refresh of the daemon's has tried the key, so only the listing is asked for."""
+    trial = try_backend(backend, wraps=False, hierarchy=False)
+    if trial.listing is None:
+        return trial
+    if isinstance(trial.listing.writer, KmsError):
+        return Trial(trial.listing, trial.listing.writer, "keys")
     if report.state != "ok":
-        raise KmsError(report.cause, code=report.code)
+        return Trial(trial.listing, KmsError(report.cause, code=report.code), "round trip")
+    return trial
 
 
-def _check_keys(
-    attempt: Callable[..., None], listing: Listing, fix: str, *, writes: bool, hierarchy: bool
-) -> Iterator[Finding]:
-    if listing.keys:
+def _judge(trial: Trial, fix: str, *, writes: bool, hierarchy: bool) -> Iterator[Finding]:
+    listing = trial.listing
+    if listing and listing.keys:
         yield Finding("proven", "access", f"lists {counted(len(listing.keys), 'key')}")
-    for warning in listing.warnings:
+    for warning in listing.warnings if listing else ():
         yield Finding("warning", "keys", warning, "repair the key, or remove what is no longer needed")
-    kek = listing.writer
-    if not isinstance(kek, Kek):
-        if writes or not listing.keys or not isinstance(kek, NoWritingKey):
-            yield Finding("failed" if writes else "warning", "keys", str(kek), fix, code=kek.code)
+    only_decrypts = not writes and listing and listing.keys and isinstance(listing.writer, NoWritingKey)
+    if trial.error and not only_decrypts:
+        yield _failure(trial, trial.error, fix, writes=writes)
+    if listing is None or (kek := listing.active) is None:
         return
-    try:
-        attempt(kek, hierarchy=False)
+    if not trial.error or trial.step == "hierarchy":
         yield Finding("proven", "round trip", f"{kek.id} wraps and unwraps")
-    except KmsError as error:
-        reader = "this is harmless if the backend is only allowed to decrypt; `kmsplugin verify` shows whether it can"
-        yield Finding(
-            "failed" if writes else "warning", "round trip", str(error), fix if writes else reader, code=error.code
-        )
-    if not writes:
-        return
-    if hierarchy:
-        try:
-            attempt(kek, hierarchy=True)
-            yield Finding("proven", "hierarchy", "derives the intermediate key")
-        except KmsError as error:
-            yield Finding(
-                "failed",
-                "hierarchy",
-                str(error),
-                f"set key_hierarchy = false, or fix the backend: {fix}",
-                code=error.code,
-            )
+    if hierarchy and not trial.error:
+        yield Finding("proven", "hierarchy", "derives the intermediate key")
+    if writes:
+        yield from _of_age(kek)
+
+
+def _failure(trial: Trial, error: KmsError, fix: str, *, writes: bool) -> Finding:
+    if trial.step == "access":
+        return Finding("failed", trial.step, error.cause, error.fix or fix, code=error.code)
+    if trial.step == "hierarchy":
+        fix = f"set key_hierarchy = false, or fix the backend: {fix}"
+    elif trial.step == "round trip" and not writes:
+        fix = "this is harmless if the backend is only allowed to decrypt; `kmsplugin verify` shows whether it can"
+    return Finding("failed" if writes else "warning", trial.step, str(error), fix, code=error.code)
+
+
+def _of_age(kek: Kek) -> Iterator[Finding]:
     if kek.created is None:
         yield Finding("proven", "key age", "unknown, since the key was made with other tools")
     elif (age := datetime.now(UTC) - kek.created) > MAX_KEY_AGE:

@@ -7,16 +7,18 @@ import threading
 from collections.abc import Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
-from kmsplugin.daemon.backends import open_backend, settings_digest
+from kmsplugin.daemon.backends import backend_name, open_backend, settings_digest
 from kmsplugin.daemon.config.schema import (
     Config,
     VaultConfig,
 )
 from kmsplugin.daemon.core.active_backends import ActiveBackends
+from kmsplugin.daemon.core.backend_set import shared_id, unique_names
 from kmsplugin.daemon.core.calls import Deadline
 from kmsplugin.daemon.core.policy import Hooks
-from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.core.report import Report, RestartReport
 from kmsplugin.daemon.core.service import KeyService
+from kmsplugin.daemon.core.trial import try_backend
 from kmsplugin.daemon.formats.envelope import WrappedDek
 from kmsplugin.daemon.formats.recovery import PrivateKey
 from kmsplugin.tool.client import DaemonClient, ask_to_refresh, new_proof_id
@@ -75,3 +77,16 @@ def opened_keys(config: Config, recovery_keys: Sequence[PrivateKey] = ()) -> Ite
         stack.callback(thread.join)
         stack.callback(loop.call_soon_threadsafe, loop.stop)
         yield InProcessKeys(loop, ActiveBackends(backends, config.policy, Hooks()))
+
+
+def try_config_here(config: Config) -> RestartReport:
+    """As the daemon's trial of a restart, but as this command's user."""
+    pins, trials = rejected_pins(config), []
+    for at, settings in enumerate(config.backend):
+        with contextlib.closing(open_backend(settings, pins)) as backend:
+            trials.append(try_backend(backend, wraps=at == 0, hierarchy=config.key_hierarchy))
+    names = unique_names([backend_name(settings) for settings in config.backend])
+    reports = tuple(trial.report(name, writes=name == names[0]) for name, trial in zip(names, trials, strict=True))
+    conflict = shared_id([(report.name, [key.id for key in report.keys]) for report in reports])
+    key_id = config.policy.key_id(trials[0].active) if trials[0].active else ""
+    return RestartReport(config_problem=conflict or "", key_id=key_id, backends=reports)

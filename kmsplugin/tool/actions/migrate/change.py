@@ -25,7 +25,7 @@ from kmsplugin.tool.client import DaemonClient, NoDaemon, NotConnected
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.keys.in_process import opened_keys
+from kmsplugin.tool.keys.in_process import try_config_here
 from kmsplugin.tool.keys.recovery import private_key_beside, still_on_node
 from kmsplugin.tool.output import tell
 from kmsplugin.tool.progress import wait_while
@@ -83,9 +83,7 @@ class Migration:
             return self._daemon.try_restart(next_config=True)
 
     def _try_goal_here(self) -> RestartReport:
-        with opened_keys(self._files.goal.config) as keys:
-            report = keys.refresh()
-        return RestartReport(key_id=report.key_id, backends=report.backends)
+        return try_config_here(self._files.goal.config)
 
     def preview(self) -> tuple[list[Finding], list[str]]:
         try:
