@@ -115,7 +115,7 @@ class Storage:
     foreign: str = ""  # The sign that they are another cluster's, or a copy.
     leases: int = 0  # Apiservers' Leases in them, live or not.
     live_leases: int = 0
-    # Resources of which the cluster has objects, and they have none. None if no apiserver said what it has.
+    # Resources of which the cluster has objects, and they have none. None if no apiserver has counted them all.
     absent: Sequence[str] | None = ()
     prefix: str = "/registry/"
 

@@ -348,13 +348,16 @@ def _with_api_problem(facts: Facts, problem: KmsError) -> Facts:
 def _absent(stores: Stores, observations: Sequence[Observation]) -> list[str] | None:
     """--etcd-servers-overrides can send any built-in resource to another etcd, and only the node's flags say so."""
     counted = frozenset[str]().union(*(observation.stores for observation in observations))
-    absent = [
+    uncounted = frozenset[str]().union(*(observation.uncounted for observation in observations))
+    missing = [
         str(resource)
         for resource in layout.BUILT_IN
-        if str(resource) in counted | _ALWAYS_STORED
+        if str(resource) in counted | uncounted | _ALWAYS_STORED
         and not any(next(etcd.scan(etcd.prefix + layout.folder_of(resource)), None) for etcd in stores.etcds)
     ]
-    return absent if absent or counted else None
+    if absent := [resource for resource in missing if resource in counted | _ALWAYS_STORED]:
+        return absent
+    return [] if counted and not missing else None
 
 
 def _try_restart(daemon: DaemonClient, may_log_in: bool) -> RestartReport:

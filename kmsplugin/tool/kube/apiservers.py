@@ -53,6 +53,7 @@ class Observation:
     # Whether --disabled-metrics is in use. If so, the absence of a metric shows nothing.
     metrics_disabled: bool = False
     failed_reads: bool = False  # Whether it has ever failed to decrypt a stored value.
+    uncounted: frozenset[str] = frozenset()  # The resources whose count has failed, so that it may have objects or not.
 
     @property
     def kms_code(self) -> Code:
@@ -163,6 +164,10 @@ def _look_through(kube: Kube) -> Observation:
     for each in samples[_KEY_USES]:
         if each.labels.get("transformation_type") == "to_storage":
             key_writes[each.labels["key_id_hash"]] += int(each.value)
+    counts = {
+        f"{each.labels['resource']}.{each.labels.get('group', '')}".rstrip("."): each.value
+        for each in (*samples[_OBJECTS], *samples[_RESOURCE_OBJECTS])
+    }
     labels = (each.labels for name in (_KEY_STATUS, _FILE, _RELOADED) for each in samples[name])
     return Observation(
         address=kube.server,
@@ -185,12 +190,8 @@ def _look_through(kube: Kube) -> Observation:
         failed_reads=any(each.labels.get("status", "OK") != "OK" for each in samples[_TRANSFORMS]),
         kms_problem=problem or "",
         ready=problem is None,
-        # A count of -1 is one that failed.
-        stores=frozenset(
-            f"{each.labels['resource']}.{each.labels.get('group', '')}".rstrip(".")
-            for each in (*samples[_OBJECTS], *samples[_RESOURCE_OBJECTS])
-            if each.value
-        ),
+        stores=frozenset(resource for resource, count in counts.items() if count > 0),
+        uncounted=frozenset(resource for resource, count in counts.items() if count < 0),
         metrics_disabled=any(each.value for each in samples[_DISABLED]),
     )
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,8 +13,9 @@ from kmsplugin.tool.etcd.client import Etcd, EtcdUnreachable
 from kmsplugin.tool.etcd.dialer import EtcdLogin
 from tests.harness.kube import stored_value
 from tests.harness.plugin import DEK, cli, refusal
-from tests.harness.processes import Process, tool
+from tests.harness.processes import Process, tool, wait_until
 from tests.integration.backends.test_vault import plain_transit
+from tests.integration.cluster.test_apiserver import config_for
 
 
 def test_each_object_is_counted_under_what_protects_it(daemon, etcd):
@@ -220,3 +222,14 @@ def test_names_from_etcd_cannot_steer_the_terminal_in_json(daemon, etcd, folder)
     etcd.ctl("snapshot", "save", folder / "backup")
     text = cli("snapshot", "list", folder / "backup", "--json").stdout
     assert text.isascii() and name in json.dumps(json.loads(text), ensure_ascii=False)
+
+
+@pytest.mark.slow
+def test_a_count_that_has_failed_is_no_sign_of_another_etcd(new_cluster, etcd):
+    """As the sidecar's Job looks at a cluster. On etcd 3.4 the apiserver's counts fail, and show as -1."""
+    (node,) = new_cluster(1, config_for)
+    node.api.add_secret("one")
+    failed_count = re.compile(r"^apiserver_storage_objects.* -1$", re.MULTILINE)
+    wait_until(lambda: len(failed_count.findall(node.api.request("GET", "/metrics").text)) > 5, seconds=200, pause=2)
+    said = node.plugin.run("verify", *etcd.flags, *node.reach, off_node=True).stdout
+    assert "may have another etcd" in said and "has another etcd" not in said

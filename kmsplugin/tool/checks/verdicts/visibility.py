@@ -31,7 +31,7 @@ def of_etcds(facts: Facts) -> Iterator[Finding]:
 def of_completeness(facts: Facts) -> Iterator[Finding]:
     if facts.storage.absent is None and not facts.storage.foreign:
         message = (
-            "no apiserver said which resources it stores, "
+            "no apiserver has counted the objects of every resource, "
             f"so the cluster may have another etcd than {_endpoints(facts)}"
         )
         yield Finding(
