@@ -7,7 +7,7 @@ import click
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.actions.providers.change import change_providers
-from kmsplugin.tool.actions.providers.situation import Request
+from kmsplugin.tool.actions.providers.inspection import Request
 from kmsplugin.tool.checks.survey import ClusterFlags
 from kmsplugin.tool.client import daemon_of
 from kmsplugin.tool.commands.options import command, file_option

@@ -8,7 +8,7 @@ from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.actions.providers.change import change_providers
-from kmsplugin.tool.actions.providers.situation import Request
+from kmsplugin.tool.actions.providers.inspection import Request
 from kmsplugin.tool.checks.risks import risks_of
 from kmsplugin.tool.checks.survey import ClusterFlags
 from kmsplugin.tool.client import DaemonClient, KeySource, NotConnected, ask_to_refresh, daemon_of

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from kmsplugin.tool.actions.providers.steps import ReplaceFile, Situation, StageFile, choose
+from kmsplugin.tool.actions.providers.steps import ProviderState, ReplaceFile, StageFile, choose
 from kmsplugin.tool.actions.rollout import Blocked
 from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, Facts, Storage, ThisNode
 from kmsplugin.tool.checks.verdicts.rollout import Goal
@@ -45,7 +45,7 @@ def situation(*stages, stored=(OLD,), on_disk=None, others=None, down=(), back=F
     ]
     way = (2, 1, 0) if back else (1, 2, 4)
     files = [StageFile([], replace(here, rules=rules_at(stage))) for stage in way]
-    return Situation(facts, lambda: replace(facts, groups=groups), Goal(rules_at(way[-1]), not back), files, **more)
+    return ProviderState(facts, lambda: replace(facts, groups=groups), Goal(rules_at(way[-1]), not back), files, **more)
 
 
 def next_step(*stages, **options):

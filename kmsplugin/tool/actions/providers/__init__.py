@@ -1,4 +1,4 @@
 """`enable` and `disable`: a rollout that changes the apiserver's providers.
 
-`situation` looks at the cluster, `steps` chooses what to do, `files` writes, and `change` ties them together.
+`inspection` looks at the cluster, `steps` chooses what to do, `files` writes, and `change` ties them together.
 """

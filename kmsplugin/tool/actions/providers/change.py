@@ -8,7 +8,7 @@ from pathlib import Path
 from kmsplugin.daemon.errors import ConfigError, KmsError
 from kmsplugin.tool.actions.providers import files, steps
 from kmsplugin.tool.actions.providers.defragment import can_defragment, defragment_every_etcd, what_backups_hold
-from kmsplugin.tool.actions.providers.situation import Look, Request, kept_file
+from kmsplugin.tool.actions.providers.inspection import Inspection, Request, kept_file
 from kmsplugin.tool.actions.providers.steps import AwaitFile, ReplaceFile, Restart, RewriteObjects, StageFile
 from kmsplugin.tool.actions.rollout import (
     Blocked,
@@ -66,12 +66,12 @@ class ProviderChange:
         return next(each for each in self._file().parent.parents if each.is_dir())
 
     def preview(self) -> tuple[list[Finding], list[str]]:
-        look, node, findings = self._look(record=False), self._survey.node, []
+        inspection, node, findings = self._look(record=False), self._survey.node, []
         try:
-            choice = steps.choose(look.situation) if node else ReplaceFile(steps.for_joining(look.situation))
+            choice = steps.choose(inspection.state) if node else ReplaceFile(steps.for_joining(inspection.state))
         except Blocked as blocked:
             choice, findings = None, blocked.findings
-        shown = list(filter(None, files.differences(look, node.settings if node else None, choice)))
+        shown = list(filter(None, files.differences(inspection, node.settings if node else None, choice)))
         if isinstance(choice, RewriteObjects):
             shown.insert(0, f"Would rewrite {resources_of(choice.groups)}.")
         if self._must_defragment():
@@ -84,18 +84,18 @@ class ProviderChange:
         if (pending := self._pending_manifest()) and pending.began:
             # A killed run has left the apiserver restarting, whoever holds the lock now.
             return Step(_RESTARTING, partial(self._await_restart, pending), urgent=True)
-        look = self._look()
-        if self._request.enabling and look.situation.loaded and not look.situation.flags_to_add:
+        inspection = self._look()
+        if self._request.enabling and inspection.state.loaded and not inspection.state.flags_to_add:
             self._update_kubeadm_config()
         loading = f"loading a file for `{'enable' if self._request.enabling else 'disable'}`"
-        match steps.choose(look.situation):
+        match steps.choose(inspection.state):
             case ReplaceFile(file):
-                return Step(loading, partial(self._replace_file, look, file), shared=True)
+                return Step(loading, partial(self._replace_file, inspection, file), shared=True)
             case AwaitFile():
                 self._require_restart_of_k3s()
                 return Step(loading, self._await_file, shared=True)
             case Restart(change, file):
-                return Step(_RESTARTING, partial(self._restart, look, change, file))
+                return Step(_RESTARTING, partial(self._restart, inspection, change, file))
             case RewriteObjects(groups):
                 return rewriting(self._survey, groups)
         if not self._request.enabling:
@@ -105,7 +105,7 @@ class ProviderChange:
                     f"If its own file still has the same key, you may now delete {distribution.drop_in}, "
                     f"and {how_to_restart(distribution)}."
                 )
-            elif leftover := look.leftover_flags():
+            elif leftover := inspection.leftover_flags():
                 tell(f"You may now {instructions_for(self._settings, leftover, self._request.daemon)}.")
             return None
         if self._must_defragment():
@@ -114,14 +114,14 @@ class ProviderChange:
             "What was stored before is still in old backups, and in etcd's write-ahead log. "
             "`kmsplugin scrub` says when it has left the log."
         )
-        if (kept := kept_file(look.file)).exists():
+        if (kept := kept_file(inspection.file)).exists():
             tell(
                 f"{kept} has the earlier providers and their keys, and so may your installer's own file. "
                 "Move it off this node once you will not go back, and keep it as long as you keep older backups."
             )
         if self._settings.maker in ("cluster-api", "kops"):
             tell(
-                f"Give your installer {look.file} as it is now. Until then, "
+                f"Give your installer {inspection.file} as it is now. Until then, "
                 "each new machine starts with an earlier one."
             )
         return None
@@ -133,19 +133,19 @@ class ProviderChange:
         defragment_every_etcd(self._survey)
         self.defragmented = True
 
-    def _replace_file(self, look: Look, file: StageFile) -> None:
-        self._write(look, file)
+    def _replace_file(self, inspection: Inspection, file: StageFile) -> None:
+        self._write(inspection, file)
         self._await_file()
 
-    def _restart(self, look: Look, change: FlagChanges, file: StageFile | None) -> None:
+    def _restart(self, inspection: Inspection, change: FlagChanges, file: StageFile | None) -> None:
         settings = self._settings
         if file:
-            self._write(look, file)
+            self._write(inspection, file)
         daemon = self._request.daemon
-        if self._request.enabling and (problems := list(access_problems(settings, look.file, daemon))):
+        if self._request.enabling and (problems := list(access_problems(settings, inspection.file, daemon))):
             raise NeedsOperator(problems)
         if distribution := distribution_of(settings):
-            files.write_drop_in(distribution, look)
+            files.write_drop_in(distribution, inspection)
             raise _needs_restart(distribution)
         manifest, pending = files.new_manifest(settings, change), self._pending_manifest()
         if manifest is None or pending is None:
@@ -155,14 +155,14 @@ class ProviderChange:
         tell(f"Changed flags and mounts in {settings.source}. The old manifest is kept as {pending.copy}.")
         self._await_restart(pending)
 
-    def _write(self, look: Look, file: StageFile) -> None:
-        goal = look.situation.goal
+    def _write(self, inspection: Inspection, file: StageFile) -> None:
+        goal = inspection.state.goal
         stage = goal.stage_of(file.here.rules)
         earlier = ", ".join(dict.fromkeys(goal.rules.writer(each).name for each in goal.rules.resources))
         target = "kmsplugin" if goal.enabling else earlier.replace("identity", "identity (plaintext)")
         effect = {READS: "can also decrypt with", WRITES: "stores new data with", DONE: "uses only"}[stage]
-        tell(f"Stage {stage}: writing {look.file}, so that this node's apiserver {effect} {target}.")
-        for kept in files.write_file(look, file):
+        tell(f"Stage {stage}: writing {inspection.file}, so that this node's apiserver {effect} {target}.")
+        for kept in files.write_file(inspection, file):
             tell(f"Kept the old file as {kept}. Old backups may need its keys, so keep a copy off this node.")
 
     def _require_restart_of_k3s(self) -> None:
@@ -175,11 +175,11 @@ class ProviderChange:
 
     def _await_file(self) -> None:
         def obstacles() -> list[str]:
-            look = self._look()
-            if look.situation.facts.local is None:
+            inspection = self._look()
+            if inspection.state.facts.local is None:
                 return ["this node's apiserver is not answering"]
-            waiting = f"this node's apiserver has not loaded {look.file} yet; it checks the file once a minute"
-            return [] if look.situation.loaded else [waiting]
+            waiting = f"this node's apiserver has not loaded {inspection.file} yet; it checks the file once a minute"
+            return [] if inspection.state.loaded else [waiting]
 
         try:
             wait_while(obstacles, self._timeout, pause=3)
@@ -192,7 +192,7 @@ class ProviderChange:
 
         def obstacles() -> list[str]:
             try:
-                local = self._look().situation.facts.local
+                local = self._look().state.facts.local
             except KmsError as error:
                 return [str(error)]
             if local is None or exact_start(local.started or 0) < began - 0.05:
@@ -235,12 +235,12 @@ class ProviderChange:
 
     def _prepare_to_join(self) -> NeedsOperator:
         """A joining node must read the cluster's data from its first start, so it needs the file beforehand."""
-        look = self._look()
-        if not look.file.exists():
-            self._write(look, steps.for_joining(look.situation))
+        inspection = self._look()
+        if not inspection.file.exists():
+            self._write(inspection, steps.for_joining(inspection.state))
         fix = "run `kubeadm join --control-plane`, and then this command again"
         for distribution in Distribution.installed()[:1]:
-            files.write_drop_in(distribution, look)
+            files.write_drop_in(distribution, inspection)
             fix = f"run `systemctl enable --now {distribution.unit}`, and then this command again"
         return NeedsOperator([Finding("unproven", "seen", "this node has its file, and no apiserver yet", fix)])
 
@@ -253,11 +253,11 @@ class ProviderChange:
             if problem := distribution.overriding_drop_in(planned if is_new else None):
                 raise NeedsOperator([Finding("failed", "seen", *problem)])
 
-    def _look(self, *, record: bool = True) -> Look:
+    def _look(self, *, record: bool = True) -> Inspection:
         self._survey.node = self._survey.node_now()
         self._refuse_overriding_drop_in()
-        look = Look(self._request, self._survey, self._key_source, self._file())
-        self.stage, facts = look.situation.stage, look.situation.facts
+        inspection = Inspection(self._request, self._survey, self._key_source, self._file())
+        self.stage, facts = inspection.state.stage, inspection.state.facts
         if record and not facts.storage.foreign:
             self._survey.record(facts, facts.here.keys)
         return look

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kmsplugin.daemon import atomic
 from kmsplugin.tool import goyaml
-from kmsplugin.tool.actions.providers.situation import Look, kept_file
+from kmsplugin.tool.actions.providers.inspection import Inspection, kept_file
 from kmsplugin.tool.actions.providers.steps import Choice, ReplaceFile, Restart, StageFile
 from kmsplugin.tool.encryption import document, stages
 from kmsplugin.tool.encryption.document import holds_keys
@@ -21,35 +21,39 @@ from kmsplugin.tool.node.settings import ApiserverSettings
 from kmsplugin.tool.output import tell
 
 
-def write_file(look: Look, draft: StageFile) -> list[Path]:
+def write_file(inspection: Inspection, draft: StageFile) -> list[Path]:
     """Returns the copies that it has kept: of the earlier providers, and of a file that was not ours to replace."""
-    file, kept = look.file.resolve(), []
-    if look.request.enabling and (earlier := _earlier_file(look)):
-        kept.append(_keep(earlier, kept_file(look.file)))
+    file, kept = inspection.file.resolve(), []
+    if inspection.request.enabling and (earlier := _earlier_file(inspection)):
+        kept.append(_keep(earlier, kept_file(inspection.file)))
     if not file.exists():
         atomic.write_file(file, draft.data)
         return kept
-    if (look.current.file is None or not file.samefile(look.current.file.path)) and file.read_bytes() != draft.data:
+    if (
+        inspection.current.file is None or not file.samefile(inspection.current.file.path)
+    ) and file.read_bytes() != draft.data:
         kept.append(_keep(file.read_bytes(), file.with_name(f"{file.name}.unused")))
-    if holds_keys(draft.rules) and not holds_keys(look.rules):
+    if holds_keys(draft.rules) and not holds_keys(inspection.rules):
         file.chmod(file.stat().st_mode & 0o700)
     atomic.replace_file(file, draft.data, like=file)
     return kept
 
 
-def _earlier_file(look: Look) -> bytes | None:
+def _earlier_file(inspection: Inspection) -> bytes | None:
     """The file as it was before kmsplugin, unless there is no other provider to keep, or it has been kept already."""
-    place, before = kept_file(look.file), stages.without_kmsplugin(look.rules, look.socket)
+    place, before = kept_file(inspection.file), stages.without_kmsplugin(inspection.rules, inspection.socket)
     providers = [each for rule in before for each in rule.providers if each != document.IDENTITY]
-    if look.current.file and before == look.rules:
-        return look.current.file.path.read_bytes() if providers else None
+    if inspection.current.file and before == inspection.rules:
+        return inspection.current.file.path.read_bytes() if providers else None
     saved = [each for rule in document.read(place) for each in rule.providers] if place.exists() else []
-    unsaved = stages.has_old_providers(look.rules, look.socket) and any(each not in saved for each in providers)
+    unsaved = stages.has_old_providers(inspection.rules, inspection.socket) and any(
+        each not in saved for each in providers
+    )
     return document.dump(before).encode() if unsaved else None
 
 
-def write_drop_in(distribution: Distribution, look: Look) -> None:
-    data = distribution.drop_in_text(look.file, look.request.daemon).encode()
+def write_drop_in(distribution: Distribution, inspection: Inspection) -> None:
+    data = distribution.drop_in_text(inspection.file, inspection.request.daemon).encode()
     if not distribution.drop_in.exists() or distribution.drop_in.read_bytes() != data:
         atomic.write_file(distribution.drop_in, data)
         tell(f"Wrote {distribution.drop_in}.")
@@ -61,26 +65,28 @@ def new_manifest(settings: ApiserverSettings, change: FlagChanges) -> bytes | No
     return manifest_edit.edited(path.read_bytes(), path, change) if path else None
 
 
-def differences(look: Look, settings: ApiserverSettings | None, step: Choice | None) -> Iterator[str]:
+def differences(inspection: Inspection, settings: ApiserverSettings | None, step: Choice | None) -> Iterator[str]:
     """What this step and the later ones would change. No key is shown, and none of a manifest's other lines."""
     if settings and isinstance(step, Restart):
         if distribution := distribution_of(settings):
-            yield _diff(str(distribution.drop_in), "", distribution.drop_in_text(look.file, look.request.daemon), 0)
+            yield _diff(
+                str(distribution.drop_in), "", distribution.drop_in_text(inspection.file, inspection.request.daemon), 0
+            )
         elif (manifest := new_manifest(settings, step.change)) is None:
-            yield f"You would have to {instructions_for(settings, step.change, look.request.daemon)}"
+            yield f"You would have to {instructions_for(settings, step.change, inspection.request.daemon)}"
         else:
             yield _diff(
                 settings.source, settings.files[0].read_text("utf-8"), manifest.decode().replace("\r\n", "\n"), 0
             )
-            if before := kubeadm.ClusterConfiguration.read(look.survey.kube):
-                after = before.with_flags(flags_to_keep(parse_manifest(manifest, Path()), look.request.daemon))
+            if before := kubeadm.ClusterConfiguration.read(inspection.survey.kube):
+                after = before.with_flags(flags_to_keep(parse_manifest(manifest, Path()), inspection.request.daemon))
                 yield _diff(kubeadm.NAME, goyaml.dump(before.document), goyaml.dump(after.document), 0)
     first = step.file if isinstance(step, ReplaceFile | Restart) else None
-    rules, stage = look.rules, look.situation.stage
-    for draft in look.situation.stage_files[look.situation.stage_files.index(first) if first else 0 :]:
-        if (reached := look.situation.goal.stage_of(draft.here.rules)) > stage:
+    rules, stage = inspection.rules, inspection.state.stage
+    for draft in inspection.state.stage_files[inspection.state.stage_files.index(first) if first else 0 :]:
+        if (reached := inspection.state.goal.stage_of(draft.here.rules)) > stage:
             yield _diff(
-                f"{look.file}, stage {reached}", stages.without_keys(rules), stages.without_keys(draft.rules), 99
+                f"{inspection.file}, stage {reached}", stages.without_keys(rules), stages.without_keys(draft.rules), 99
             )
             rules, stage = draft.rules, reached
 

@@ -29,7 +29,7 @@ class StageFile:
 
 
 @dataclass(frozen=True)
-class Situation:
+class ProviderState:
     """All that the choice depends on."""
 
     facts: Facts
@@ -79,7 +79,7 @@ class AwaitFile:
 Choice = ReplaceFile | Restart | RewriteObjects | AwaitFile
 
 
-def choose(now: Situation) -> Choice | None:
+def choose(now: ProviderState) -> Choice | None:
     """Returns None once the whole cluster is done. Raises Blocked."""
     facts, goal, here = now.facts, now.goal, now.facts.here
     left_kmsplugin = not goal.enabling and now.stage == DONE
@@ -104,13 +104,13 @@ def choose(now: Situation) -> Choice | None:
     return None
 
 
-def for_joining(now: Situation) -> StageFile:
+def for_joining(now: ProviderState) -> StageFile:
     objections = [rollout.against_joining(replace(now.facts, here=file.here)) for file in now.stage_files]
     require(min(objections, key=len))
     return now.stage_files[objections.index([])]
 
 
-def _furthest(now: Situation, *, restarts: bool) -> StageFile:
+def _furthest(now: ProviderState, *, restarts: bool) -> StageFile:
     goal = now.goal
     if not goal.enabling and not now.plaintext:
         require(rollout.against_plaintext(now.facts, goal))
@@ -130,7 +130,7 @@ def _furthest(now: Situation, *, restarts: bool) -> StageFile:
     raise Blocked(behind + own)
 
 
-def _against(now: Situation, here: ThisNode, *, restarts: bool) -> list[Finding]:
+def _against(now: ProviderState, here: ThisNode, *, restarts: bool) -> list[Finding]:
     proposed = replace(here, mount_problems=()) if restarts else here
 
     def ask(facts: Facts) -> list[Finding]:

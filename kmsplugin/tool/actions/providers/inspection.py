@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kmsplugin.daemon.address import SocketAddress
 from kmsplugin.daemon.errors import ConfigError, KmsError
-from kmsplugin.tool.actions.providers.steps import Situation, StageFile
+from kmsplugin.tool.actions.providers.steps import ProviderState, StageFile
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.identify import recorded_rules
 from kmsplugin.tool.checks.node_setup import NodeSetup
@@ -41,7 +41,7 @@ def kept_file(file: Path) -> Path:
     return file.with_name(f"{file.name}.before-kmsplugin")
 
 
-class Look:
+class Inspection:
     """One look, which changes nothing. `file` is the EncryptionConfiguration that the rollout writes."""
 
     def __init__(self, request: Request, survey: Survey, key_source: KeySource, file: Path) -> None:
@@ -65,10 +65,10 @@ class Look:
         def scan() -> Facts:
             scanned = survey.scan(facts, widest, ALL_ENCRYPTED.scope, widest.opener())
             # While the nodes drop their flags one by one, kubeadm-config differs from some. `disable` updates it last.
-            leaving = not request.enabling and self.situation.stage == DONE
+            leaving = not request.enabling and self.state.stage == DONE
             return replace(scanned, upgrade=()) if leaving and node and node.settings.maker == "kubeadm" else scanned
 
-        self.situation = Situation(
+        self.state = ProviderState(
             facts,
             scan,
             Goal((drafts[-1][1].here.rules if drafts else None) or NO_ENCRYPTION, request.enabling),
