@@ -28,7 +28,7 @@ rules:
     resources: [configmaps]
     resourceNames: [kubeadm-config]
     verbs: [get]
-  # rotate-keys --if-older-than: the nodes share a lock on the Lease below.
+  # The commands share a lock on the Lease below.
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [kmsplugin]

@@ -6,10 +6,9 @@ import click
 
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import config_option, socket_option
-from kmsplugin.tool.actions.migrate.change import Migration
+from kmsplugin.tool.actions.migrate import change
 from kmsplugin.tool.actions.migrate.configs import ConfigFiles
 from kmsplugin.tool.actions.migrate.lending import LentKeys
-from kmsplugin.tool.actions.rollout import Rollout
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.client import DaemonClient
 from kmsplugin.tool.commands.options import command, file_option, path_option, recovery_keys_option
@@ -51,8 +50,7 @@ def migrate(
     source = ConfigSource(config, socket)
     files, address = ConfigFiles(source, to), source.address()
     lent = LentKeys.read(keyrings, recovery_keys, files.goal.config)
-    survey = Survey(where, address, any_process=True)
-    change = Migration(files, lent, survey, DaemonClient(address), dry_run=dry_run, without_recovery=no_recovery_key)
-    outcome = Rollout(change, survey, wait).run(files.path.parent, dry_run=dry_run)
+    request = change.Request(files, lent, without_recovery=no_recovery_key, dry_run=dry_run)
+    outcome = change.migrate(request, Survey(where, address, any_process=True), DaemonClient(address), wait)
     done = "every node runs its new config, and every object that kmsplugin encrypts is under its active key."
     return report_outcome(outcome, done, as_json)

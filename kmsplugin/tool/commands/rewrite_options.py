@@ -1,69 +1,46 @@
 """The flags and the output that `reencrypt` and `rotate-keys` share."""
 
-import functools
-from typing import Any
-
 import click
 
-from kmsplugin.daemon.config.load import ConfigSource
-from kmsplugin.daemon.options import Command, with_config
-from kmsplugin.tool.actions.reencrypt import Job, Options, Result
-from kmsplugin.tool.checks.survey import ClusterFlags, Survey
-from kmsplugin.tool.checks.verdicts.encryption import ChosenResources
-from kmsplugin.tool.client import daemon_of
-from kmsplugin.tool.commands.cluster_options import with_cluster, with_resources
-from kmsplugin.tool.commands.options import json_option, wait_option
+from kmsplugin.daemon.options import with_config
+from kmsplugin.tool.actions.reencrypt.result import Result
+from kmsplugin.tool.commands.cluster_options import with_cluster
+from kmsplugin.tool.commands.options import json_option, stack
 from kmsplugin.tool.commands.reports import print_verification
 from kmsplugin.tool.finding import print_findings, tally
 from kmsplugin.tool.output import print_json, print_table, say
 from kmsplugin.tool.wording import counted
 
-
-def with_job(function: Command) -> Command:
-    """Connects to the cluster, passes the command a `job`, and prints the result that it returns."""
-
-    @with_resources
-    @click.option("--dry-run", is_flag=True, help="Run the checks and count the objects, but change nothing.")
-    @wait_option("3m")
-    @click.option(
+rewrite_options = stack(
+    click.option("--dry-run", is_flag=True, help="Run the checks and count the objects, but change nothing."),
+    click.option(
         "--qps",
         type=click.FloatRange(0),
         default=0,
         metavar="N",
         help="Send at most N requests a second. 0 means no limit.",
-    )
-    @click.option(
+    ),
+    click.option(
         "--parallel", type=click.IntRange(1, 256), default=16, metavar="N", help="Rewrite N objects at a time."
-    )
-    @json_option
-    @with_cluster(rewrites=True)
-    @with_config
-    @functools.wraps(function)
-    def wrapper(
-        source: ConfigSource,
-        where: ClusterFlags,
-        chosen: ChosenResources,
-        wait: float,
-        dry_run: bool,
-        as_json: bool,
-        **given: Any,
-    ) -> int:
-        daemon = daemon_of(source)
-        result: Result = function(
-            source, Job(Options(chosen, wait, dry_run), Survey(where, daemon.address), daemon), **given
-        )
-        if as_json:
-            print_json(result, ok=result.ok)
-        else:
-            _print(result)
-            if result.left_out and not result.dry_run:
-                say(
-                    f"Not rewritten, so possibly still under an old key: {', '.join(result.left_out)}. "
-                    "`kmsplugin reencrypt --all` rewrites them."
-                )
-        return 0 if result.ok else 1
+    ),
+    json_option,
+    with_cluster(rewrites=True),
+    with_config,
+)
 
-    return wrapper
+
+def report_result(result: Result, as_json: bool) -> int:
+    """Returns the exit code."""
+    if as_json:
+        print_json(result, ok=result.ok)
+    else:
+        _print(result)
+        if result.left_out and not result.dry_run:
+            say(
+                f"Not rewritten, so possibly still under an old key: {', '.join(result.left_out)}. "
+                "`kmsplugin reencrypt --all` rewrites them."
+            )
+    return 0 if result.ok else 1
 
 
 def _print(result: Result) -> None:

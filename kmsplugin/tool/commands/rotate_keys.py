@@ -6,11 +6,15 @@ import click
 
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.errors import ConfigError
-from kmsplugin.tool.actions import rotate
-from kmsplugin.tool.actions.reencrypt import Job, Result
+from kmsplugin.tool.actions.reencrypt.change import Request
+from kmsplugin.tool.actions.rotate import change
+from kmsplugin.tool.checks.survey import ClusterFlags, Survey
+from kmsplugin.tool.checks.verdicts.encryption import ChosenResources
+from kmsplugin.tool.client import daemon_of
 from kmsplugin.tool.commands.announce import tell_if_backup_is_outdated
-from kmsplugin.tool.commands.options import DURATION, command, token_option
-from kmsplugin.tool.commands.rewrite_options import with_job
+from kmsplugin.tool.commands.cluster_options import with_resources
+from kmsplugin.tool.commands.options import DURATION, command, token_option, wait_option
+from kmsplugin.tool.commands.rewrite_options import report_result, rewrite_options
 from kmsplugin.tool.keys.opening import opened_admin
 from kmsplugin.tool.output import tell
 
@@ -24,8 +28,19 @@ from kmsplugin.tool.output import tell
     "only finish an unfinished rewrite. This is safe to run on every node at once.",
 )
 @token_option
-@with_job
-def rotate_keys(source: ConfigSource, job: Job, token_file: Path | None, age: float | None) -> Result:
+@with_resources
+@wait_option("3m")
+@rewrite_options
+def rotate_keys(
+    source: ConfigSource,
+    where: ClusterFlags,
+    chosen: ChosenResources,
+    token_file: Path | None,
+    age: float | None,
+    wait: float | None,
+    dry_run: bool,
+    as_json: bool,
+) -> int:
     """Create a new key, and re-encrypt stored objects with it.
 
     It adds a key version, waits until every apiserver uses it, rewrites the objects, and verifies them in etcd. The
@@ -37,10 +52,11 @@ def rotate_keys(source: ConfigSource, job: Job, token_file: Path | None, age: fl
             "active_version in the config pins the key; run `kmsplugin key rotate`, "
             "raise active_version on every node, and then run `kmsplugin reencrypt`"
         )
+    daemon = daemon_of(source)
     with opened_admin(config, token_file) as admin:
-        result = rotate.rotate_keys(job, admin) if age is None else rotate.rotate_if_older(job, admin, age)
+        result = change.rotate_keys(Request(chosen, wait, dry_run), age, Survey(where, daemon.address), daemon, admin)
         if result.rotated:
             tell_if_backup_is_outdated(config, admin)
     if not result.ok and result.rotated:
-        tell(f"The key was added, but not every object is under it. Once the causes are fixed, {rotate.FINISH}")
-    return result
+        tell(f"The key was added, but not every object is under it. Once the causes are fixed, {change.FINISH}")
+    return report_result(result, as_json)

@@ -109,9 +109,9 @@ class Kube:
         return other
 
     def impatient(self) -> "Kube":
-        """The same connection, for a request that is not worth a second try."""
+        """The same connection, for a request that is not worth a second try. `cancel` does not hold it back."""
         other = copy.copy(self)
-        other._retries = 0
+        other._retries, other._pace = 0, _Pace(0)
         return other
 
     def cancel(self) -> None:

@@ -54,12 +54,13 @@ class NodeRecord(Struct, frozen=True):
 
 
 class LockRecord(Struct, frozen=True):
-    """One node's hold on the cluster-wide lock."""
+    """One process's hold on the cluster-wide lock."""
 
     host: str
     doing: str
     shared: bool  # Whether other nodes may do the same thing meanwhile.
     until: float  # By the apiserver's clock.
+    process: str = ""  # Tells apart the holders on one host.
 
 
 @dataclass
@@ -86,10 +87,16 @@ def decode(annotations: Mapping[str, str]) -> Records:
     return records
 
 
+def name_of(record: NodeRecord | LockRecord) -> str:
+    """That of its annotation."""
+    if isinstance(record, NodeRecord):
+        return _NODE_PREFIX + digest(record.host)[-16:]
+    return _LOCK_PREFIX + digest(f"{record.host}/{record.process}" if record.process else record.host)[-16:]
+
+
 def encode(record: NodeRecord | LockRecord) -> dict[str, str]:
     """Returns the one annotation that stores the record."""
-    prefix = _NODE_PREFIX if isinstance(record, NodeRecord) else _LOCK_PREFIX
-    return {prefix + digest(record.host)[-16:]: msgspec.json.encode(record).decode()}
+    return {name_of(record): msgspec.json.encode(record).decode()}
 
 
 def read_records(kube: Kube) -> Records:

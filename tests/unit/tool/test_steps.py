@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
+from kmsplugin.tool.actions.engine import Do, Done, Refuse, Scan, Wait
 from kmsplugin.tool.actions.providers.steps import ProviderState, ReplaceFile, StageFile, choose
-from kmsplugin.tool.actions.rollout import Blocked
 from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, Facts, Storage, ThisNode
 from kmsplugin.tool.checks.verdicts.rollout import Goal
 from kmsplugin.tool.encryption.rules import Rules
@@ -13,6 +13,7 @@ from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.opening import Protection
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.etcd.values import IDENTITY, Provider
+from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.kube.leases import digest
 from kmsplugin.tool.node.flags import FlagChanges
 
@@ -33,7 +34,7 @@ def apiserver(number, stage, keys=KEYS, **more):
     return Apiserver(f"cp-{number}", "address", (1, 34), number == 1, rules_at(stage), **fields)
 
 
-def situation(*stages, stored=(OLD,), on_disk=None, others=None, down=(), back=False, **more):
+def state(*stages, stored=(OLD,), on_disk=None, others=None, down=(), back=False, **more):
     """The first stage is that of this node's apiserver. With `back`, the same files are taken the other way."""
     servers = [
         apiserver(number, stage, **(others or {} if number > 1 else {})) for number, stage in enumerate(stages, 1)
@@ -45,17 +46,23 @@ def situation(*stages, stored=(OLD,), on_disk=None, others=None, down=(), back=F
     ]
     way = (2, 1, 0) if back else (1, 2, 4)
     files = [StageFile([], replace(here, rules=rules_at(stage))) for stage in way]
-    return ProviderState(facts, lambda: replace(facts, groups=groups), Goal(rules_at(way[-1]), not back), files, **more)
+    return ProviderState(facts, Goal(rules_at(way[-1]), not back), files, scanned=replace(facts, groups=groups), **more)
+
+
+def described(step):
+    match step:
+        case Wait(findings) | Refuse(findings):
+            return f"{type(step).__name__.lower()}: {findings[0]}"
+        case Do(action):
+            return getattr(action, "name", type(action).__name__)
+    return "done" if step == Done() else "scan"
 
 
 def next_step(*stages, **options):
-    try:
-        step = choose(situation(*stages, **options))
-    except Blocked as blocked:
-        return f"wait: {blocked}"
-    if isinstance(step, ReplaceFile):
-        return next(f"file {stage}" for stage in STAGES if rules_at(stage) == step.file.here.rules)
-    return type(step).__name__ if step else "done"
+    step = choose(state(*stages, **options))
+    if isinstance(step, Do) and isinstance(step.action, ReplaceFile):
+        return next(f"file {stage}" for stage in STAGES if rules_at(stage) == step.action.file.here.rules)
+    return described(step)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +94,13 @@ def next_step(*stages, **options):
         ((1, 1), {"back": True}, "file 0"),
         ((0, 0), {"back": True, "flags_to_remove": FLAGS}, "Restart"),
         ((0, 0), {"back": True}, "done"),
+        ((1, 0), {"restart_pending": True}, "AwaitRestart"),
+        ((1, 1), {"on_disk": 2, "needs_restart": Finding("unproven", "seen", "restart k3s")}, "refuse: restart k3s"),
+        ((1, 0), {"kubeadm_outdated": True}, "RecordFlags"),
+        ((0, 1), {"back": True, "kubeadm_outdated": True}, "wait: apiserver cp-2 has not reached stage 4"),
+        ((0, 0), {"back": True, "kubeadm_outdated": True}, "RecordFlags"),
+        ((4, 2), {"stored": [OURS], "must_defragment": True}, "wait: apiserver cp-2 has not reached stage 4"),
+        ((4, 4), {"stored": [OURS], "must_defragment": True}, "Defragment"),
     ],
 )
 def test_a_node_takes_the_furthest_step_that_is_safe(stages, options, expected):
@@ -94,5 +108,9 @@ def test_a_node_takes_the_furthest_step_that_is_safe(stages, options, expected):
 
 
 def test_etcd_is_not_scanned_while_something_else_blocks_the_step():
-    with pytest.raises(Blocked):
-        choose(replace(situation(1, 0), scan=None))
+    assert isinstance(choose(replace(state(1, 0), scanned=None)), Wait)
+
+
+@pytest.mark.parametrize("stages", [(0,), (1, 1), (2, 2), (4, 4)])
+def test_no_file_is_written_and_nothing_is_called_done_before_a_scan(stages):
+    assert choose(replace(state(*stages), scanned=None)) == Scan()

@@ -1,7 +1,6 @@
 """The end of `enable`: takes the values that it has replaced out of etcd's database, and so out of the next backup."""
 
 from kmsplugin.daemon.errors import KmsError
-from kmsplugin.tool.actions.rollout import NeedsOperator
 from kmsplugin.tool.actions.scrub import folders, members
 from kmsplugin.tool.checks.survey import Survey
 from kmsplugin.tool.finding import Finding
@@ -12,17 +11,16 @@ def can_defragment(survey: Survey) -> bool:
     return all(etcd.cluster_id for etcd in survey.etcds)
 
 
-def defragment_every_etcd(survey: Survey) -> None:
+def defragment_every_etcd(survey: Survey) -> list[Finding]:
+    """Returns what is left for the operator to do."""
     try:
         local = folders.members_here(survey.etcds, survey.node.settings if survey.node else None, None)
         for etcd in survey.etcds:
             members.defragment(etcd, local)
-        findings = [finding for etcd in survey.etcds for finding in members.left_to_do(etcd)]
+        return [finding for etcd in survey.etcds for finding in members.left_to_do(etcd)]
     except KmsError as error:
         message = f"every object is encrypted, but etcd's next backup would still hold the old plaintext: {error.cause}"
-        findings = [Finding("failed", "etcd", message, error.fix or "bring etcd back")]
-    if findings:
-        raise NeedsOperator(findings)
+        return [Finding("failed", "etcd", message, error.fix or "bring etcd back")]
 
 
 def what_backups_hold(survey: Survey, *, defragmented: bool) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from kmsplugin.daemon import atomic
 from kmsplugin.tool import goyaml
 from kmsplugin.tool.actions.providers.inspection import Inspection, kept_file
-from kmsplugin.tool.actions.providers.steps import Choice, ReplaceFile, Restart, StageFile
+from kmsplugin.tool.actions.providers.steps import Action, PrepareToJoin, ReplaceFile, Restart, StageFile
 from kmsplugin.tool.encryption import document, stages
 from kmsplugin.tool.encryption.document import holds_keys
 from kmsplugin.tool.kube import kubeadm
@@ -65,9 +65,10 @@ def new_manifest(settings: ApiserverSettings, change: FlagChanges) -> bytes | No
     return manifest_edit.edited(path.read_bytes(), path, change) if path else None
 
 
-def differences(inspection: Inspection, settings: ApiserverSettings | None, step: Choice | None) -> Iterator[str]:
+def differences(inspection: Inspection, step: Action | None) -> Iterator[str]:
     """What this step and the later ones would change. No key is shown, and none of a manifest's other lines."""
-    if settings and isinstance(step, Restart):
+    if isinstance(step, Restart):
+        settings = inspection.settings
         if distribution := distribution_of(settings):
             yield _diff(
                 str(distribution.drop_in), "", distribution.drop_in_text(inspection.file, inspection.request.daemon), 0
@@ -81,7 +82,7 @@ def differences(inspection: Inspection, settings: ApiserverSettings | None, step
             if before := kubeadm.ClusterConfiguration.read(inspection.survey.kube):
                 after = before.with_flags(flags_to_keep(parse_manifest(manifest, Path()), inspection.request.daemon))
                 yield _diff(kubeadm.NAME, goyaml.dump(before.document), goyaml.dump(after.document), 0)
-    first = step.file if isinstance(step, ReplaceFile | Restart) else None
+    first = step.file if isinstance(step, ReplaceFile | Restart | PrepareToJoin) else None
     rules, stage = inspection.rules, inspection.state.stage
     for draft in inspection.state.stage_files[inspection.state.stage_files.index(first) if first else 0 :]:
         if (reached := inspection.state.goal.stage_of(draft.here.rules)) > stage:

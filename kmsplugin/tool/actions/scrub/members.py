@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.etcd.client import Etcd, NeedsEtcdRoot
 from kmsplugin.tool.finding import Finding
+from kmsplugin.tool.kube.lock import Turn
 from kmsplugin.tool.node.etcd_members import MemberFolders
 from kmsplugin.tool.output import tell
 from kmsplugin.tool.progress import wait_while
@@ -22,7 +23,7 @@ _RECOVERY_TIMEOUT = 60.0
 # The second database may be a little larger than what is in use, and the member goes on writing its log.
 _ROOM_FACTOR, _ROOM_TO_SPARE = 1.1, 8 << 20
 _OUT_OF_SPACE = "alarm:NOSPACE"
-DEFRAGMENTING = "defragmenting etcd"
+DEFRAGMENTING = Turn("defragmenting etcd", lasting=True)
 
 
 @dataclass(frozen=True)

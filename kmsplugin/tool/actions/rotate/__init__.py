@@ -1,0 +1,1 @@
+"""`rotate-keys`: adds a key, waits for every apiserver, rewrites, and verifies."""

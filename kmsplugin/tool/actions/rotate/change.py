@@ -1,0 +1,175 @@
+"""`rotate-keys` on the engine: what it looks at, and what each of its actions does."""
+
+import functools
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+
+from kmsplugin.daemon.core.backend import Kek
+from kmsplugin.daemon.core.report import Report
+from kmsplugin.daemon.errors import KmsError
+from kmsplugin.daemon.formats import keyid
+from kmsplugin.tool.actions.engine import DEFAULT_WAIT, Do, Done, Engine, Step, Wait
+from kmsplugin.tool.actions.reencrypt.change import Reencryption, Request, Targets, raise_unless_done
+from kmsplugin.tool.actions.reencrypt.result import Result
+from kmsplugin.tool.actions.reencrypt.steps import Rewrite
+from kmsplugin.tool.actions.rotate import steps
+from kmsplugin.tool.actions.rotate.rights import require_rights
+from kmsplugin.tool.actions.rotate.steps import Action, AddKey, RotationState, Trial
+from kmsplugin.tool.checks.survey import Survey
+from kmsplugin.tool.checks.verdicts import encryption
+from kmsplugin.tool.client import DaemonClient
+from kmsplugin.tool.finding import Finding
+from kmsplugin.tool.keys.admin import KeyAdmin
+from kmsplugin.tool.kube.client import Unreachable
+from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.output import tell
+from kmsplugin.tool.wording import format_duration
+
+FINISH = "`kmsplugin reencrypt`, with the same options, finishes the job."
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """The state that a step is chosen from, and the resources that a rewrite would patch."""
+
+    state: RotationState
+    targets: Targets
+    key_age: float | None  # In seconds, when the command began. None if the backend does not say.
+
+
+def rotate_keys(
+    request: Request, max_age: float | None, survey: Survey, daemon: DaemonClient, admin: KeyAdmin
+) -> Result:
+    """With a `max_age`, it replaces only a key that is older than that many seconds."""
+    change = Rotation(request, max_age, survey, daemon, admin)
+    try:
+        ending = Engine(change, survey, request.wait).run(dry_run=request.dry_run)
+        if not (request.dry_run and isinstance(ending.step, Wait)):
+            raise_unless_done(ending.step, DEFAULT_WAIT if request.wait is None else request.wait)
+        assert ending.state
+        return change.result(ending.state)
+    except (KmsError, KeyboardInterrupt) as error:
+        if change.added:
+            cause = str(error) or "interrupted"
+            raise KmsError(f"{cause}\n{change.added.id} was added, and nothing is lost. {FINISH}") from None
+        if isinstance(error, KeyboardInterrupt):
+            raise KmsError(f"interrupted. If `kmsplugin key list` shows a new key, {FINISH}") from None
+        raise
+
+
+class Rotation:
+    """Replaces the active key, and then does what `reencrypt` does."""
+
+    def __init__(
+        self, request: Request, max_age: float | None, survey: Survey, daemon: DaemonClient, admin: KeyAdmin
+    ) -> None:
+        self._request, self._max_age, self._survey, self._admin = request, max_age, survey, admin
+        self._reencryption = Reencryption(request, survey, daemon, for_rotation=True)
+        self._began = datetime.now(UTC)
+        self._first_key_id: str | None = None
+        self._tell_once = functools.cache(tell)
+        self.added: Kek | None = None
+
+    def survey(self) -> Surveyed:
+        targets = self._reencryption.survey(wait_for_leases=self.added is None)
+        key_id, age = targets.state.facts.here.keys.writes, self._age(targets)
+        if self._first_key_id is None:
+            self._first_key_id = key_id
+        old_enough = self._max_age is None or age is None or age > self._max_age
+        state = RotationState(
+            targets.state,
+            self._request.chosen,
+            due=old_enough and key_id == self._first_key_id,
+            timer=self._max_age is not None,
+            own_keyring=self._admin.copied_by_hand,
+            added=self.added,
+        )
+        if state.timer and not state.due and not self.added and self._survey.stores:
+            self._reencryption.names_from_etcd = True  # So that only what is stale gets a request.
+        return Surveyed(state, targets, age)
+
+    def scan(self, state: Surveyed) -> Surveyed:
+        facts, objections = state.targets.state.facts, []
+        try:
+            self._try_rotating(state)
+        except Unreachable:
+            raise
+        except KmsError as error:
+            objections.append(Finding("failed", "seen", error.cause, error.fix, code=error.code))
+        groups = self._survey.count(facts).groups if facts.here.keys.upcoming else ()
+        return replace(state, state=replace(state.state, trial=Trial(objections, groups)))
+
+    def choose(self, state: Surveyed) -> Step[Action]:
+        return steps.choose(state.state)
+
+    def report(self, state: Surveyed, step: Step[Action]) -> None:
+        key_id = state.targets.state.facts.here.keys.writes
+        if self.added is None:
+            self._tell_whether_due(state)
+        elif (active := keyid.parse(key_id)) and active.version >= self.added.version:
+            self._tell_stage(3, f"Waiting for every apiserver to switch to {key_id}")
+        if isinstance(step, Do) and isinstance(step.action, Rewrite):
+            self._reencryption.report(state.targets, Do(step.action, step.turn))
+        if self.added and isinstance(step, Done) and self._survey.stores:
+            self._tell_stage(5, "Verifying")
+
+    def apply(self, action: Action, state: Surveyed) -> None:
+        match action:
+            case AddKey():
+                self._tell_stage(2, "Adding a key")
+                self.added = self._admin.rotate(stage=False)
+            case Rewrite():
+                if self.added:
+                    self._tell_stage(4, "Rewriting")
+                self._reencryption.apply(action, state.targets)
+
+    def result(self, state: Surveyed) -> Result:
+        if self._request.dry_run:
+            self._tell_whether_due(state)
+        result = self._reencryption.result(state.targets, new_key=state.state.due)
+        if self.added is None:
+            return result
+        if result.verification or not result.key_id:
+            return replace(result, rotated=True)
+        observations = state.targets.state.facts.observations
+        written = sum(each.key_writes.get(digest(result.key_id), 0) for each in observations)
+        objects = sum(tally.rewritten + tally.unchanged for tally in result.resources)
+        findings = [*result.findings, *encryption.writes_counted(result.key_id, objects, written)]
+        return replace(result, ok=result.ok and not findings, findings=findings, rotated=True)
+
+    def _age(self, targets: Targets) -> float | None:
+        report = targets.setup.report
+        keys = report.backends[0].keys if isinstance(report, Report) else ()
+        created = next((key.created for key in keys if key.active), None)
+        return (self._began - created).total_seconds() if created else None
+
+    def _try_rotating(self, state: Surveyed) -> None:
+        """Raises if it would fail."""
+        targets, reencryption = state.targets, self._reencryption
+        active = keyid.parse(targets.state.facts.here.keys.writes)
+        if active and self._admin.list_keys().require_active().id != active.kek:
+            raise KmsError(f"the daemon encrypts with {active.kek}, and this config would not", "reload the daemon")
+        verbs = ("patch",) if reencryption.names_from_etcd else ("list", "patch")
+        require_rights(self._survey.kube, targets.served, self._request.chosen.named.namespaces, verbs)
+        reencryption.rewriter().measure_free_space(targets.served)
+        if not state.state.due:
+            self._admin.prove_rotation(self._max_age or 0)
+        elif self._request.dry_run:
+            self._admin.prove_rotation(0)
+
+    def _tell_whether_due(self, state: Surveyed) -> None:
+        key_id, age = state.targets.state.facts.here.keys.writes, state.key_age
+        if not key_id:
+            return
+        if state.state.due:
+            if state.state.timer:
+                why = "its backend does not say its age" if age is None else f"it is {format_duration(age)} old"
+                self._tell_once(f"{key_id} is due: {why}.")
+            self._tell_stage(1, "Checking the daemon, the apiservers and your rights")
+        elif key_id != self._first_key_id:
+            self._tell_once(f"{key_id} has been added since this command began, so continuing with that key.")
+        else:
+            self._tell_once(f"{key_id} is not due for {format_duration((self._max_age or 0) - (age or 0))}.")
+
+    def _tell_stage(self, number: int, text: str) -> None:
+        self._tell_once(f"[{number}/{5 if self._survey.stores else 4}] {text}")
