@@ -1,5 +1,6 @@
 """Keeps a command that makes or activates a key from cutting a node off from what its cluster stores."""
 
+import contextlib
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -14,6 +15,7 @@ from kmsplugin.daemon.core.backend import Kek
 from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.formats import keyid
+from kmsplugin.tool.actions.turns import waiting_for_turn
 from kmsplugin.tool.checks.facts import Facts
 from kmsplugin.tool.checks.node_setup import NodeSetup
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
@@ -24,6 +26,7 @@ from kmsplugin.tool.keys.admin import KeyAdmin
 from kmsplugin.tool.keys.opening import (
     backend_at,
 )
+from kmsplugin.tool.kube.lock import Turn
 
 STAGING = """each of the {count} control-plane nodes has its own copy of a local keyring, so rotate in steps:
   1. On this node:   kmsplugin key rotate --stage
@@ -42,9 +45,15 @@ _USE_THE_CLUSTERS_KEY = (
 )
 
 
-def refuse_if_others_lack(config: Config, where: ClusterFlags, admin: KeyAdmin, kek: Kek | None) -> None:
+def changing_keys(survey: Survey, doing: str) -> contextlib.AbstractContextManager[None]:
+    """Takes the lock of this machine's cluster. Whether to go on if that cannot be seen is for the guards to say."""
+    if sign_of_cluster(survey) or _kubeconfig_in_environment(survey.where):
+        return waiting_for_turn(survey, Turn(doing, optional=True))
+    return contextlib.nullcontext()
+
+
+def refuse_if_others_lack(config: Config, survey: Survey, admin: KeyAdmin, kek: Kek | None) -> None:
     """For `key rotate` and `key activate`. `kek` is None for a key that is yet to be made."""
-    survey = Survey(where, config.address)
     facts = _look(survey, config)
     rules, own = facts.here.rules, {each.id for each in admin.list_keys().keys}
     in_use = rules is None or any(provider.ours for provider in rules.all_providers)
@@ -58,7 +67,7 @@ def refuse_if_others_lack(config: Config, where: ClusterFlags, admin: KeyAdmin, 
             "which makes the other nodes fail until they have the key"
         )
     if problem := facts.api_problem or facts.down_problem:
-        if sign := sign_of_cluster(survey) or _kubeconfig_in_environment(where):
+        if sign := sign_of_cluster(survey) or _kubeconfig_in_environment(survey.where):
             raise cannot_see(sign, problem)
     elif kek and (problems := [*agreement.lacking(facts, kek.id), *next_event.of_down_nodes(facts)]):
         raise KmsError(
@@ -66,14 +75,13 @@ def refuse_if_others_lack(config: Config, where: ClusterFlags, admin: KeyAdmin, 
         )
 
 
-def refuse_if_cluster_has_a_key(config: Config, where: ClusterFlags, backend: BackendConfig) -> None:
+def refuse_if_cluster_has_a_key(config: Config, survey: Survey, backend: BackendConfig) -> None:
     """For `key init`, whose key would open nothing that the cluster has stored."""
     report = ask_to_refresh(config.address)
     if isinstance(report, Report) and _is_a_further_key(backend, report):
         return
-    survey = Survey(where, config.address)
     sign = sign_of_cluster(survey)
-    if not (sign or _kubeconfig_in_environment(where)):
+    if not (sign or _kubeconfig_in_environment(survey.where)):
         return
     facts = _look(survey, config)
     for group in survey.count(facts).groups:

@@ -4,8 +4,8 @@ import click
 
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import with_config
-from kmsplugin.tool.actions.key_guards import refuse_if_others_lack
-from kmsplugin.tool.checks.survey import ClusterFlags
+from kmsplugin.tool.actions.key_guards import changing_keys, refuse_if_others_lack
+from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.commands.announce import announce
 from kmsplugin.tool.commands.cluster_options import with_cluster
 from kmsplugin.tool.commands.options import VERSION, command, force_option, json_option
@@ -26,11 +26,11 @@ def key_activate(source: ConfigSource, where: ClusterFlags, version: int | None,
     shown that each of them has the key.
     """
     config = source.load()
-    with opened_admin(config, None) as admin:
+    survey = Survey(where, config.address)
+    with opened_admin(config, None) as admin, changing_keys(survey, "activating a key"):
         if admin.copied_by_hand and not force:
             listing = admin.list_keys()
-            if (
-                kek := find_version(listing.keys, version or max(each.version for each in listing.keys))
-            ) != listing.active:
-                refuse_if_others_lack(config, where, admin, kek)
+            kek = find_version(listing.keys, version or max(each.version for each in listing.keys))
+            if kek != listing.active:
+                refuse_if_others_lack(config, survey, admin, kek)
         announce(config, admin, admin.activate(version), "Activated", as_json)

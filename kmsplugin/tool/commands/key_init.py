@@ -8,8 +8,8 @@ import click
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import LocalConfig
 from kmsplugin.daemon.options import with_config
-from kmsplugin.tool.actions.key_guards import refuse_if_cluster_has_a_key, refuse_to_displace
-from kmsplugin.tool.checks.survey import ClusterFlags
+from kmsplugin.tool.actions.key_guards import changing_keys, refuse_if_cluster_has_a_key, refuse_to_displace
+from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.commands.announce import announce, tell_about_recovery
 from kmsplugin.tool.commands.cluster_options import with_cluster
 from kmsplugin.tool.commands.options import (
@@ -56,7 +56,8 @@ def key_init(
     """
     config = source.load()
     refuse_to_displace(config, number)
-    with opened_admin(config, token_file, number) as admin:
+    survey = Survey(where, config.address)
+    with opened_admin(config, token_file, number) as admin, changing_keys(survey, "making a first key"):
         backend, private_key = config.backend[number - 1], None
         if not isinstance(backend, LocalConfig) or tpm or config.recovery:
             refuse_flags("only a plain keyring with none in its config gets one", no_recovery_key=no_recovery_key)
@@ -64,7 +65,7 @@ def key_init(
             private_key = private_key_file(backend.keyring)
         exists = os.path.lexists(backend.keyring) if isinstance(backend, LocalConfig) else admin.list_keys().keys
         if not (force or exists):
-            refuse_if_cluster_has_a_key(config, where, backend)
+            refuse_if_cluster_has_a_key(config, survey, backend)
         if tpm or private_key:
             kek = keyring_admin(config, number).init(seal=tpm, make_recovery_key=private_key is not None)
         else:

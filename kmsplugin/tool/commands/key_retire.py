@@ -10,6 +10,7 @@ from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.actions import retire
+from kmsplugin.tool.actions.key_guards import changing_keys
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.client import DaemonClient, KeySource, ask_to_refresh
 from kmsplugin.tool.commands.cluster_options import with_cluster
@@ -77,6 +78,8 @@ def key_retire(
         if not isinstance(report, Report) or listed.isdisjoint(key.id for each in report.backends for key in each.keys):
             backends = tuple(with_token(backend, token_file) for backend in config.backend)
             key_source = stack.enter_context(opened_keys(replace(config, backend=backends)))
+        if retiring.newest:
+            stack.enter_context(changing_keys(survey, "retiring a key"))
         done = retire.retire(retiring, survey, key_source, wait, force=force)
     ask_to_refresh(config.address)
     if as_json:

@@ -6,8 +6,8 @@ import click
 
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.options import with_config
-from kmsplugin.tool.actions.key_guards import refuse_if_others_lack
-from kmsplugin.tool.checks.survey import ClusterFlags
+from kmsplugin.tool.actions.key_guards import changing_keys, refuse_if_others_lack
+from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.commands.announce import announce, tell_if_backup_is_outdated
 from kmsplugin.tool.commands.cluster_options import with_cluster
 from kmsplugin.tool.commands.options import command, force_option, json_option, token_option
@@ -31,9 +31,10 @@ def key_rotate(
     With a local keyring on several nodes, it refuses without --stage, since the other nodes lack the new key.
     """
     config = source.load()
-    with opened_admin(config, token_file) as admin:
+    survey = Survey(where, config.address)
+    with opened_admin(config, token_file) as admin, changing_keys(survey, "adding a key"):
         if admin.copied_by_hand and not (stage or force):
             admin.list_keys()  # A keyring that does not open is the first thing to report.
-            refuse_if_others_lack(config, where, admin, None)
+            refuse_if_others_lack(config, survey, admin, None)
         announce(config, admin, admin.rotate(stage=stage), "Added", as_json)
         tell_if_backup_is_outdated(config, admin)

@@ -12,8 +12,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from kmsplugin.tool.kube import lock
 from kmsplugin.tool.kube.client import Kube
 from kmsplugin.tool.kube.kubeconfig import KubeAccess
-from kmsplugin.tool.kube.lock import ClusterLock, LockHeld
-from tests.harness.processes import ROOT, run, tool, unshare, wait_until
+from kmsplugin.tool.kube.leases import LEASES
+from kmsplugin.tool.kube.lock import ClusterLock, LockHeld, Turn
+from tests.harness.plugin import COMMAND
+from tests.harness.processes import ROOT, Process, run, tool, unshare, wait_until
 from tests.integration.cluster.test_apiserver import config_for
 
 
@@ -63,7 +65,7 @@ def test_one_of_many_gets_the_turn_and_a_failed_ones_claim_lapses(daemon, new_ap
 
     def enter(number):
         try:
-            (turn := ClusterLock(kube, f"cp-{number}").hold("restarting")).__enter__()
+            (turn := ClusterLock(kube, f"cp-{number}").hold(Turn("restarting", lasting=True))).__enter__()
         except LockHeld:
             return None
         return turn
@@ -73,17 +75,51 @@ def test_one_of_many_gets_the_turn_and_a_failed_ones_claim_lapses(daemon, new_ap
     held.__exit__(None, None, None)
 
     with (
-        ClusterLock(kube, "a").hold("loading", shared=True),
-        ClusterLock(kube, "b").hold("loading", shared=True),
+        ClusterLock(kube, "a").hold(Turn("loading", shared=True)),
+        ClusterLock(kube, "b").hold(Turn("loading", shared=True)),
         pytest.raises(LockHeld, match="is loading"),
     ):
-        ClusterLock(kube, "c").hold("unloading", shared=True).__enter__()
+        ClusterLock(kube, "c").hold(Turn("unloading", shared=True)).__enter__()
 
     monkeypatch.setattr(lock, "_LIFE", 6)
-    with pytest.raises(ZeroDivisionError), ClusterLock(kube, "a").hold("restarting"):
+    with pytest.raises(ZeroDivisionError), ClusterLock(kube, "a").hold(Turn("restarting", lasting=True)):
         raise ZeroDivisionError
     assert not enter(1)
     wait_until(lambda: not ClusterLock(kube, "b").other_holders(), pause=0.5)
+
+
+def test_three_runs_at_once_on_one_host_make_one_key(new_cluster, transit, vault):
+    backdate(transit, 1)
+    (node,) = new_cluster(1, config_for, backend=transit.backend())
+    node.api.add_secret("one")
+    timer = ("rotate-keys", "--all", "--if-older-than", "30s", *transit.operator(), *node.reach)
+    with ThreadPoolExecutor() as pool:
+        results = list(pool.map(lambda _: node.plugin.json(*timer), range(3)))
+    assert sorted(result["rotated"] for result in results) == [False, False, True]
+    assert vault.read(transit.path)["latest_version"] == 2
+
+
+def test_every_change_of_a_key_waits_for_the_lock_and_a_holder_that_loses_it_stops(new_cluster, etcd, folder):
+    (node,) = new_cluster(1, config_for)
+    node.run("key", "rotate", "--stage")
+    before, kube = node.plugin.keyring.read_bytes(), Kube(KubeAccess(node.api.kubeconfig()[1]))
+
+    def start(*words):
+        return Process([COMMAND, *words, "--config", node.plugin.config, *node.reach], folder / "-".join(words))
+
+    with ClusterLock(kube).hold(Turn("restoring")):
+        for words in (("rotate-keys",), ("reencrypt",), ("key", "rotate"), ("key", "activate"), ("key", "init")):
+            process = start(*words)
+            process.wait_until(lambda process=process: "is restoring" in process.tail(), "it waited")
+            process.kill()
+    assert node.plugin.keyring.read_bytes() == before
+
+    etcd.plant_secrets([f"s{number}" for number in range(200)])
+    slow = start("reencrypt", "--qps", "5")
+    slow.wait_until(ClusterLock(kube).other_holders, "it took the lock")
+    node.api.send("PATCH", f"{LEASES}/kmsplugin", {"metadata": {"annotations": None}})
+    assert slow.popen.wait(60) == 1 and "has lost the cluster's lock" in slow.tail()
+    assert any(value.startswith(b"{") for value in etcd.values("/registry/secrets/").values())
 
 
 @pytest.mark.slow
