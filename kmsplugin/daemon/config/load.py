@@ -114,7 +114,8 @@ def parse(text: str, path: Path) -> Config:
         config = replace(config, backend=tuple(_completed(*each, folder) for each in enumerate(config.backend)))
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
-    for setting, problem in _problems(config, folder):
+    if problems := list(_problems(config, folder)):
+        setting, problem = problems[0]
         raise ConfigError(f"{path}: {setting}: {problem}")
     return replace(config, socket=_spelling(SocketAddress.parse(config.socket, folder)))
 

@@ -45,9 +45,7 @@ def _explain(problem: str, place: str, root: inspect.Type, noun: str) -> WrongSh
     if found := re.fullmatch(r"Object missing required field `(.*)`", problem):
         return WrongShape(f"{_joined(place, found[1])} is required", place)
     if problem.startswith("Invalid") and (choices := _choices(root, place)):
-        return WrongShape(
-            f"{place}: expected {', '.join(choices[:-1])}{' or ' * (len(choices) > 1)}{choices[-1]}", place
-        )
+        return WrongShape(f"{place}: expected {_one_of(choices)}", place)
     problem = problem.replace(" | null", "").replace("`", "").replace("object", "a table")
     if noun == "field" and re.match("Expected str, got (int|float|bool)", problem):
         problem += "; put it in quotes"
@@ -78,3 +76,8 @@ def _types_at(root: inspect.Type, place: str) -> list[inspect.Type]:
 
 def _alternatives(types: list[inspect.Type]) -> list[inspect.Type]:
     return [one for each in types for one in (each.types if isinstance(each, inspect.UnionType) else (each,))]
+
+
+def _one_of(choices: list[str]) -> str:
+    *others, last = choices
+    return f"{', '.join(others)} or {last}" if others else last

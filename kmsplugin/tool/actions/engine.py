@@ -150,6 +150,8 @@ class Engine(Generic[State, Action]):
         except (LockHeld, Unreachable) as error:
             if isinstance(error, LockHeld):
                 self._last_activity = time.monotonic()
+            elif self._state is None:
+                raise  # An API that has not answered once is more likely the wrong one than restarting.
             return Wait([Finding("unproven", "seen", str(error), "run this command again in a while")])
 
     def _apply(self, state: State, step: Do[Action]) -> Refuse | None:

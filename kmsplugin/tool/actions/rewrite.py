@@ -142,7 +142,8 @@ class Rewriter:
                     f"the API does not serve {layout.label(group.resource)}, so it cannot rewrite {describe(group)}",
                     f"{fix}. Then run this command again",
                 )
-        for failure in result.failures:
+        if result.failures:
+            failure = result.failures[0]
             count = counted(sum(tally.failed for tally in result.resources), "object")
             raise KmsError(
                 f"{count} could not be rewritten, such as {failure.resource} {failure.name}: {failure.problem}"

@@ -186,4 +186,5 @@ def _print(result: Evidence) -> None:
     if result.ok:
         say("OK: this node can safely make the change now." if result.change else "OK: all is proven.")
     else:
-        say(f"{tally(result.findings)}. {'Do not make this change yet. ' * result.change}See the fixes above.")
+        caution = " Do not make this change yet." if result.change else ""
+        say(f"{tally(result.findings)}.{caution} See the fixes above.")

@@ -24,6 +24,10 @@ from kmsplugin.tool.kube.kubeconfig import KubeAccess
 def with_cluster(*, rewrites: bool = False) -> Callable[[Command], Command]:
     """Adds the flags that say where etcd and the API are, and passes them to the command as `where`."""
 
+    etcd_help = "etcd's client URLs, separated by commas. Default: those of this node's apiserver."
+    if rewrites:
+        etcd_help += " With this flag, objects are listed from etcd, and those already on the active key are skipped."
+
     def tls_option(name: str, text: str) -> Callable[[Command], Command]:
         return file_option(f"--{name}", envvar=f"ETCDCTL_{name.upper()}", show_envvar=True, help=text)
 
@@ -36,11 +40,7 @@ def with_cluster(*, rewrites: bool = False) -> Callable[[Command], Command]:
             # Where the flag changes what a command does, a variable that was set for etcdctl must not.
             envvar=None if rewrites else "ETCDCTL_ENDPOINTS",
             show_envvar=not rewrites,
-            help="etcd's client URLs, separated by commas. Default: those of this node's apiserver."
-            + (
-                " With this flag, objects are listed from etcd, and those already on the active key are skipped."
-                * rewrites
-            ),
+            help=etcd_help,
         )
         @tls_option("cacert", "The CA that signed etcd's certificate.")
         @tls_option("cert", "A client certificate for etcd.")
@@ -66,10 +66,9 @@ def with_cluster(*, rewrites: bool = False) -> Callable[[Command], Command]:
                 return {name: given.pop(name) for name in names if name in given}
 
             login = take("cacert", "cert", "key", "user", "password_file")
+            endpoints = ",".join(urls) if (urls := given.pop("etcd")) else None
             where = ClusterFlags(
-                EtcdFlags(
-                    ",".join(urls) if (urls := given.pop("etcd")) else None, prefix=given.pop("etcd_prefix"), **login
-                ),
+                EtcdFlags(endpoints, prefix=given.pop("etcd_prefix"), **login),
                 KubeAccess(**take("kubeconfig", "context", "qps", "parallel")),
                 encryption_config=given.pop("in_use"),
                 **take("servers", "manifest"),

@@ -45,11 +45,12 @@ def add_plugin(
     old_providers: bool = True,
 ) -> Edit:
     """Without `identity` or `old_providers`, our rule stops reading with those. Other rules keep theirs."""
-    for refusal in refusals(rules, apiserver_options):
+    if refusal := next(refusals(rules, apiserver_options), None):
         raise ConfigError(f"the apiserver would refuse the existing file: {refusal}")
     ours = _our_provider(rules, address, name)
-    for refusal in (each for one in chosen for each in refusals([Rule((one,), (ours,))], apiserver_options)):
-        raise ConfigError(f"the apiserver would refuse that: {refusal}")
+    for resource in chosen:
+        if refusal := next(refusals([Rule((resource,), (ours,))], apiserver_options), None):
+            raise ConfigError(f"the apiserver would refuse that: {refusal}")
     rules = [
         Rule(rule.resources, tuple(ours if kms_name(p) == kms_name(ours) else p for p in rule.providers))
         for rule in rules

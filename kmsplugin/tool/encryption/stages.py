@@ -61,7 +61,7 @@ def away_from_kmsplugin(
         lists = ([*rule.providers, *back], [*back, *rule.providers], [*back, *kept]) if ours else [rule.providers] * 3
         for stage, providers in zip(stages, lists, strict=True):
             stage.append(Rule(rule.resources, tuple(distinct(providers))))
-    for refusal in refusals(stages[0], apiserver_options):
+    if refusal := next(refusals(stages[0], apiserver_options), None):
         raise ConfigError(f"the apiserver would refuse a file with the earlier providers: {refusal}")
     return Stages(*stages)
 

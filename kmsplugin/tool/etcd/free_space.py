@@ -45,14 +45,18 @@ class FreeSpace:
         if self.paced and self._allowance <= 0:
             finish_writes()
             time.sleep(0.2)  # etcd counts a write once it has committed it, which it does every 100 ms.
-            waiting = [f"etcd at {self._etcd.endpoint} has no room for more until its next compaction"]
             wait_while(
-                lambda: waiting * (self._free() < self._largest),
+                self._lack_of_room,
                 _COMPACTION_TIMEOUT,
                 "check the apiserver's --etcd-compaction-interval, and run this command again",
             )
             self._allowance = self._free() // self._largest
         self._allowance -= 1
+
+    def _lack_of_room(self) -> list[str]:
+        if self._free() >= self._largest:
+            return []
+        return [f"etcd at {self._etcd.endpoint} has no room for more until its next compaction"]
 
     def _free(self) -> int:
         return int(_USABLE * self._quota) - self._etcd.status().db_size_in_use

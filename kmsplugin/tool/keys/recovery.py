@@ -95,8 +95,8 @@ def _create(contents: Mapping[Path, bytes]) -> None:
     path, made = next(iter(contents)), list[Path]()
     try:
         with atomic.locked_folder(path.parent):
-            for path in filter(os.path.lexists, contents):
-                raise FileExistsError(path)
+            if existing := list(filter(os.path.lexists, contents)):
+                raise FileExistsError(existing[0])
             for path, data in contents.items():
                 atomic.create_file(path, data)
                 made.append(path)

@@ -170,7 +170,7 @@ def load(access: KubeAccess) -> Target:
     target = Target(*cluster, *(user or (User(), origin)))
     if target.cluster.certificate_authority and target.cluster.certificate_authority_data:
         raise target.cluster_origin.error("it has both certificate-authority and certificate-authority-data")
-    for problem in _user_problems(target.user):
+    if problem := next(_user_problems(target.user), None):
         raise target.user_origin.error(problem)
     return target
 

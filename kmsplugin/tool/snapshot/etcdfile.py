@@ -31,9 +31,11 @@ class EtcdFile:
         self._descriptor = file.fileno()
         self.size = os.fstat(self._descriptor).st_size
         self._has_digest = self.size % _SECTOR == _DIGEST_SIZE
-        self.kind = "etcd snapshot" + " in a zip" * zipped if self._has_digest else "etcd member's db"
+        snapshot = "etcd snapshot in a zip" if zipped else "etcd snapshot"
+        self.kind = snapshot if self._has_digest else "etcd member's db"
         self._bolt = Bolt(file, self.size)
-        if (self.size - _DIGEST_SIZE * self._has_digest) % self._bolt.page_size:
+        pages_end = self.size - _DIGEST_SIZE if self._has_digest else self.size
+        if pages_end % self._bolt.page_size:
             raise BadSnapshot("is cut short, or has something added: it does not end where a page does")
         self.caveats: tuple[str, ...] = ()
         if not self._has_digest:

@@ -41,7 +41,8 @@ class KineFile:
         self.caveats += (
             () if has_log else ("it has no -wal file beside it; if k3s was running, its last writes are there",)
         )
-        self.caveats += ("its -wal file ends in an unfinished write, which is left out",) * unfinished
+        if unfinished:
+            self.caveats += ("its -wal file ends in an unfinished write, which is left out",)
         if not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'kine' AND type = 'table'").fetchone():
             raise BadSnapshot("is a SQLite database, but not kine's")
         if database.execute("PRAGMA quick_check(1)").fetchone() != ("ok",):

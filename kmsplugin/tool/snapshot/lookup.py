@@ -72,9 +72,8 @@ def find(
         if not any(namespace is None or each.namespace in places for each in known):
             others = sorted({each.namespace for each in known})[:5]
             where = "" if namespace is None else f" in namespace {namespace or 'default'}"
-            problems.append(
-                f"this snapshot has no {called}{where}" + f"; there is one in {', '.join(others)}" * bool(others)
-            )
+            elsewhere = f"; there is one in {', '.join(others)}" if others else ""
+            problems.append(f"this snapshot has no {called}{where}{elsewhere}")
         elif deleted:
             problems.append(f"{called} has not been deleted in this snapshot; leave --deleted out")
         else:
