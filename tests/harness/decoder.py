@@ -133,3 +133,22 @@ def recover_file_key(text, pem):
 
 def open_object(dek, data, etcd_key):
     return gcm(HKDFExpand(hashes.SHA256(), 32, data[:32]).derive(dek))(data[32:], etcd_key)
+
+
+def read_rotation_record(annotation, keyring):
+    signed = json.loads(annotation)
+    (key,) = [base64.b64decode(each["key"]) for each in json.loads(keyring)["keys"] if each["id"] == signed["old"]]
+    mac = hmac.digest(hkdf(key, "kmsplugin/v1/local/rotation"), signed["record"].encode(), "sha256")
+    assert mac == base64.b64decode(signed["mac"])
+    return json.loads(signed["record"])
+
+
+def open_rotation_copy(holder, offer, seed):
+    """`holder` and `offer` are records, and `seed` is the one-time private key. Returns a keyring's text."""
+    copy = base64.b64decode(holder["copies"]["sha256:" + hashlib.sha256(offer["public_key"].encode()).hexdigest()])
+    seeds = hashlib.shake_256(seed).digest(96)
+    halves = MLKEM768PrivateKey.from_seed_bytes(seeds[:64]), X25519PrivateKey.from_private_bytes(seeds[64:])
+    info = "kmsplugin/v1/rotation\0{cluster}\0{old}\0{begun}\0{host}\0".format(**offer) + holder["new"]
+    assert copy[0] == 2
+    suite = hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
+    return suite.decrypt(copy[1:], hpke.MLKEM768X25519PrivateKey(*halves), info=info.encode()).decode()

@@ -124,6 +124,11 @@ def control_plane_nodes(kube: Kube) -> dict[str, dict[str, str]]:
     return {node["name"]: node.get("annotations") or {} for node in nodes}
 
 
+def cluster_uid(kube: Kube) -> str:
+    """That of the namespace kube-system, which stands for the cluster's."""
+    return str(kube.get("/api/v1/namespaces/kube-system")["metadata"]["uid"])
+
+
 def _roots(kube: Kube) -> Iterator[tuple[str, str]]:
     yield "", "/api/v1"
     for group in kube.get("/apis")["groups"]:

@@ -17,6 +17,7 @@ from kmsplugin.tool.kube.leases import LEASES, digest
 
 LEASE = "kmsplugin"
 _NODE_PREFIX, _LOCK_PREFIX = "v1.node.kmsplugin.internal/", "v1.turn.kmsplugin.internal/"
+ROTATION_PREFIX = "v1.rotation.kmsplugin.internal/"
 
 
 class StoredProvider(Struct, frozen=True):
@@ -72,6 +73,7 @@ class Records:
     unreadable: list[str] = field(default_factory=list)  # The names of annotations, which count as missing.
     now: float = 0  # By the apiserver's clock.
     version: str | None = None  # None if the Lease does not exist.
+    rotation: dict[str, str] = field(default_factory=dict)  # By name. Only the holder of a keyring can read these.
 
 
 def decode(annotations: Mapping[str, str]) -> Records:
@@ -82,6 +84,8 @@ def decode(annotations: Mapping[str, str]) -> Records:
                 records.nodes.append(msgspec.json.decode(text, type=NodeRecord))
             elif name.startswith(_LOCK_PREFIX):
                 records.locks.append(msgspec.json.decode(text, type=LockRecord))
+            elif name.startswith(ROTATION_PREFIX):
+                records.rotation[name] = text
         except (ValueError, RecursionError):
             records.unreadable.append(name)
     return records

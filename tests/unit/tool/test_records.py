@@ -48,11 +48,13 @@ def test_what_a_release_wrote_keeps_its_meaning():
 
 
 def test_we_write_every_field_that_a_release_reads_under_the_same_name():
+    newer_fields = ("file_digest", "process")
+
     def essence(text):
         fields = json.loads(text)
         if keys := fields.get("keys"):
             fields["keys"] = keys["writes"], set(keys["holds"]), set(keys["upcoming"])
-        return {name: value for name, value in fields.items() if name != "file_digest"}  # That field is newer.
+        return {name: value for name, value in fields.items() if name not in newer_fields}
 
     found = records.decode(ANNOTATIONS)
     written = {name: text for each in (*found.nodes, *found.locks) for name, text in records.encode(each).items()}
