@@ -3,10 +3,12 @@
 import ctypes
 import os
 import resource
+from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_DUMPABLE = 4
 _MFD_CLOEXEC = 1
+_TMPFS_MAGIC, _RAMFS_MAGIC = 0x01021994, 0x858458F6
 
 
 def forbid_core_dumps() -> None:
@@ -26,6 +28,13 @@ def memory_file() -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+def is_in_memory(path: Path) -> bool:
+    """Whether it is on a tmpfs or a ramfs."""
+    answer = (ctypes.c_ulong * 32)()  # Larger than any struct statfs, whose first field is the file system's type.
+    failed = ctypes.CDLL(None).statfs(os.fsencode(path), answer)
+    return not failed and answer[0] in (_TMPFS_MAGIC, _RAMFS_MAGIC)
 
 
 def _prctl(option: int, value: int) -> None:

@@ -66,6 +66,20 @@ class LocalAdmin(LocalBackend):
             self._replace(path, ring)
         return find_version(ring.keks, entry.version)
 
+    @property
+    def path(self) -> Path:
+        return self._path
+
+    def keyring(self) -> Keyring:
+        return self._read().ring
+
+    def add(self, entry: Entry) -> None:
+        """Stages a key that was made for a rotation on several nodes."""
+        with self._locked() as path:
+            ring = self._read().ring
+            self._refuse_while_private_key_is_here(ring)
+            self._replace(path, merge(ring, self.archived(), Keyring((entry,), None), with_retired=True).ring)
+
     def prove_rotation(self, age: float) -> None:
         with self._locked() as path:
             opened = self._read()
