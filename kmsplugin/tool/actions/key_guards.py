@@ -28,14 +28,6 @@ from kmsplugin.tool.keys.opening import (
 )
 from kmsplugin.tool.kube.lock import Turn
 
-STAGING = """each of the {count} control-plane nodes has its own copy of a local keyring, so rotate in steps:
-  1. On this node:   kmsplugin key rotate --stage
-  2. To each other:  kmsplugin key export | ssh NODE kmsplugin key import
-  3. On every node:  kmsplugin check, until it passes
-  4. On every node:  kmsplugin key activate VERSION
-  5. On any node:    kmsplugin reencrypt --all"""
-
-
 # A user who may not read the apiserver's manifest can still see that these exist.
 _CONTROL_PLANE_FILES = ("/etc/kubernetes/admin.conf", "/etc/rancher/k3s/k3s.yaml", "/etc/rancher/rke2/rke2.yaml")
 _USE_THE_CLUSTERS_KEY = (
@@ -63,8 +55,9 @@ def refuse_if_others_lack(config: Config, survey: Survey, admin: KeyAdmin, kek: 
         return
     if facts.nodes > 1 and kek is None:
         raise KmsError(
-            f"nothing was changed: {STAGING.format(count=facts.nodes)}\nOr pass --force, "
-            "which makes the other nodes fail until they have the key"
+            f"nothing was changed: each of the {facts.nodes} control-plane nodes has its own copy of the keyring",
+            "run `kmsplugin rotate-keys` on each of them, or stage the key as docs/by-hand.md#rotate-a-local-keyring "
+            "shows. With --force, the other nodes fail until they have the key",
         )
     if problem := facts.api_problem or facts.down_problem:
         if sign := sign_of_cluster(survey) or _kubeconfig_in_environment(survey.where):

@@ -71,7 +71,7 @@ def drill(survey: Survey, selection: Selection, key: recovery.PrivateKey, *, all
 
 
 def require_rules(setup: NodeSetup, chosen: ChosenResources) -> None:
-    if chosen.encrypted and setup.here.rules is None:
+    if chosen.encrypted and not chosen.implied and setup.here.rules is None:
         raise ConfigError(f"--all needs the apiserver's file: {setup.here.problem}; name it with --encryption-config")
 
 

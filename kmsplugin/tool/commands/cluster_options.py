@@ -80,17 +80,23 @@ def with_cluster(*, rewrites: bool = False) -> Callable[[Command], Command]:
     return decorate
 
 
-def with_resources(function: Command) -> Command:
+def with_resources(*, all_by_default: bool = False) -> Callable[[Command], Command]:
     """Adds --resource, --all and --namespace, and passes them to the command as `chosen`."""
+    return functools.partial(_with_resources, all_by_default=all_by_default)
 
+
+def _with_resources(function: Command, *, all_by_default: bool) -> Command:
     @click.option("--all", "encrypted", is_flag=True, help="Every resource that the EncryptionConfiguration encrypts.")
-    @resources_option
+    @resources_option("every encrypted resource" if all_by_default else "secrets")
     @namespaces_option
     @functools.wraps(function)
     def wrapper(resources: tuple[Resource, ...], encrypted: bool, namespaces: tuple[str, ...], **others: Any) -> Any:
-        # A recovery drill is about everything, unless some resources are named.
-        default = (EVERYTHING,) if others.get("recovery_keys") else () if encrypted else (SECRETS,)
-        selection = Selection(resources or default, tuple(dict.fromkeys(namespaces)))
-        return function(chosen=ChosenResources(selection, encrypted), **others)
+        implied = all_by_default and not (resources or encrypted)
+        if not resources and others.get("recovery_keys"):
+            resources = (EVERYTHING,)  # A recovery drill is about everything, unless some resources are named.
+        elif not (resources or encrypted or implied):
+            resources = (SECRETS,)
+        selection = Selection(resources, tuple(dict.fromkeys(namespaces)))
+        return function(chosen=ChosenResources(selection, encrypted or implied, implied), **others)
 
     return wrapper

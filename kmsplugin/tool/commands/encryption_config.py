@@ -24,7 +24,7 @@ from kmsplugin.tool.output import tell
 
 
 @command("kmsplugin encryption-config --resource secrets --resource '*.example.com'")
-@resources_option
+@resources_option("secrets")
 @file_option("--from", "existing", help="Start from this EncryptionConfiguration, and keep its providers.")
 @click.option("--read-only", is_flag=True, help="Add kmsplugin for decryption only. This is a rollout's first step.")
 @click.option("--off", is_flag=True, help="Store new data in plaintext, and keep kmsplugin for decryption.")

@@ -111,6 +111,17 @@ def recovery_keys_option(text: str) -> Callable[[Command], Command]:
     )
 
 
+def resources_option(default: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--resource",
+        "resources",
+        type=RESOURCE,
+        multiple=True,
+        help="A resource such as configmaps, tokens.example.com, '*.example.com' or '*.*'. Can be repeated. "
+        f"Default: {default}.",
+    )
+
+
 def force_option(even_if: str) -> Callable[[Command], Command]:
     return click.option("--force", is_flag=True, help=f"Go ahead even if {even_if}.")
 
@@ -131,14 +142,6 @@ backend_option = click.option(
     help="Use the Nth backend of the config. The first one encrypts new data.",
 )
 token_option = file_option("--token-file", help="A Vault token to use instead of the daemon's login.")
-resources_option = click.option(
-    "--resource",
-    "resources",
-    type=RESOURCE,
-    multiple=True,
-    help="A resource such as configmaps, tokens.example.com, '*.example.com' or '*.*'. Can be repeated. Default: "
-    "secrets.",
-)
 namespaces_option = click.option(
     "--namespace", "-n", "namespaces", type=NAMESPACE, multiple=True, help="Only this namespace. Can be repeated."
 )

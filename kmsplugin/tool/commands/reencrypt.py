@@ -12,7 +12,7 @@ from kmsplugin.tool.commands.rewrite_options import report_result, rewrite_optio
 
 
 @command("kmsplugin reencrypt --all")
-@with_resources
+@with_resources()
 @wait_option("3m")
 @rewrite_options
 def reencrypt(

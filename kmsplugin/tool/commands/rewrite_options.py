@@ -7,6 +7,7 @@ from kmsplugin.tool.actions.reencrypt.result import Result
 from kmsplugin.tool.commands.cluster_options import with_cluster
 from kmsplugin.tool.commands.options import json_option, stack
 from kmsplugin.tool.commands.reports import print_verification
+from kmsplugin.tool.commands.rollout_options import NEEDS_SOMETHING_FIRST
 from kmsplugin.tool.finding import print_findings, tally
 from kmsplugin.tool.output import print_json, print_table, say
 from kmsplugin.tool.wording import counted
@@ -40,10 +41,19 @@ def report_result(result: Result, as_json: bool) -> int:
                 f"Not rewritten, so possibly still under an old key: {', '.join(result.left_out)}. "
                 "`kmsplugin reencrypt --all` rewrites them."
             )
+    if result.stage is not None:
+        return NEEDS_SOMETHING_FIRST
     return 0 if result.ok else 1
 
 
 def _print(result: Result) -> None:
+    if result.stage is not None:
+        print_findings(result.findings)
+        say(
+            f"NOT DONE: this node is at stage {result.stage} of 5. Apply the fixes above, then run this command here "
+            "again. To end the rotation instead, run `kmsplugin rotate-keys --give-up`."
+        )
+        return
     rows = [row for row in result.resources if row.objects or row.failed] or result.resources
     fields = ("pending", "unchanged") if result.dry_run else ("rewritten", "unchanged", "vanished", "failed")
     header = ["RESOURCE", "OBJECTS", *("TO REWRITE" if field == "pending" else field.upper() for field in fields)]

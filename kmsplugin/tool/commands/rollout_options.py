@@ -8,7 +8,7 @@ from kmsplugin.tool.commands.options import DURATION, json_option, stack
 from kmsplugin.tool.finding import print_findings, tally
 from kmsplugin.tool.output import print_json, say
 
-_NEEDS_SOMETHING_FIRST = 3
+NEEDS_SOMETHING_FIRST = 3
 
 rollout_options = stack(
     click.option("--dry-run", is_flag=True, help="Show what would change, without any keys, and change nothing."),
@@ -40,4 +40,4 @@ def report_outcome(outcome: Outcome, done: str, as_json: bool) -> int:
                 f"NOT DONE: this node is at stage {outcome.stage} of 4, and {tally(outcome.findings)}. "
                 "Apply the fixes above, then run this command here again."
             )
-    return 0 if outcome.ok else _NEEDS_SOMETHING_FIRST
+    return 0 if outcome.ok else NEEDS_SOMETHING_FIRST

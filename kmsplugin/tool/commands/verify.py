@@ -22,7 +22,7 @@ from kmsplugin.tool.output import print_json
 
 
 @command("kmsplugin verify --all")
-@with_resources
+@with_resources()
 @recovery_keys_option(
     "Prove that this recovery key alone decrypts every object, in all resources unless some are named."
 )

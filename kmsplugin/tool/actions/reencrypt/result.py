@@ -26,6 +26,7 @@ class Result:
     findings: list[Finding]  # With no verification, what is known against the objects being under the active key.
     left_out: list[str]  # What is encrypted too, and was not chosen.
     rotated: bool = False  # Whether this run added a key.
+    stage: int | None = None  # Only for a rotation that waits for other nodes. The findings then name those.
 
 
 def conclude(

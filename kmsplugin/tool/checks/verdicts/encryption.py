@@ -30,6 +30,7 @@ class ChosenResources:
 
     named: Selection
     encrypted: bool = False  # Also Secrets, and whatever a known file encrypts.
+    implied: bool = False  # No flag has asked for that, so it is no error if no file is known.
 
     @property
     def scope(self) -> Selection:
