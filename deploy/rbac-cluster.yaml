@@ -33,6 +33,11 @@ rules:
     resources: [leases]
     resourceNames: [kmsplugin]
     verbs: [patch]
+  # rotate-keys with a local keyring on several nodes: which cluster this is.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
   # encryption-config --crd-selector
   - apiGroups: [apiextensions.k8s.io]
     resources: [customresourcedefinitions]

@@ -8,47 +8,11 @@
   become: true
   gather_facts: false
   any_errors_fatal: true
-  vars:
-    ansible_pipelining: true
-    nodes: "{{ ansible_play_hosts | map('extract', hostvars) | list }}"
-    highest: "{{ nodes | map(attribute='newest') | map('int') | max }}"
-    under_way: "{{ nodes | map(attribute='active') | map('int') | min < highest | int }}"
-    version: "{{ highest | int + (0 if under_way | bool else 1) }}"
-    holder: "{{ (nodes | sort(attribute='newest', reverse=true) | first).inventory_hostname }}"
   tasks:
-    - ansible.builtin.import_tasks: tasks/guard.yaml
-    - ansible.builtin.import_tasks: tasks/keys.yaml
-
-    - name: Refuse any other backend
-      ansible.builtin.assert:
-        quiet: true
-        that: backend.name == 'local' and backend.cause == ''
-        fail_msg: This node has no local keyring. For Vault or an HSM, run `kmsplugin rotate-keys --all` on one node.
-
-    - name: Note the versions
-      ansible.builtin.set_fact:
-        newest: "{{ backend['keys'] | map(attribute='version') | max }}"
-        active: "{{ (backend['keys'] | selectattr('active') | first).version }}"
-
-    - name: Add a key that only reads
-      ansible.builtin.command: kmsplugin key rotate --stage
-      when: inventory_hostname == holder and not under_way | bool
-
-    - ansible.builtin.import_tasks: tasks/share.yaml
-    - ansible.builtin.import_tasks: tasks/check.yaml
-
-    - name: Have it write
-      ansible.builtin.command: kmsplugin key activate {{ version }}
-      when: active | int != version | int
-
-    - name: Rewrite what is stored
-      ansible.builtin.command: kmsplugin reencrypt --all
-      run_once: true
-
-    - ansible.builtin.import_tasks: tasks/check.yaml
-
-    - name: Require that all is under the new key
-      ansible.builtin.assert:
-        quiet: true
-        that: proof.rc == 0
-        fail_msg: "{{ proof.stdout }}"
+    - name: Rotate, until the whole cluster is done
+      ansible.builtin.command: kmsplugin rotate-keys
+      register: rotated
+      # 3 means that another node must go first.
+      until: rotated.rc != 3
+      retries: 5
+      delay: 10

@@ -1,4 +1,4 @@
-# Included by every playbook.
+# Included by the playbooks that handle keys.
 - name: Refuse a run that leaves nodes out, or that would let a key out of memory
   ansible.builtin.assert:
     quiet: true

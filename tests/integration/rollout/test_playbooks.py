@@ -105,7 +105,7 @@ def test_the_playbooks_enable_and_rotate_and_go_on_after_an_interruption(cluster
 
     # A node that the inventory leaves out would never get the key.
     assert "cp-2" in Ansible(new_folder("ansible"), [one]).play("rotate.yaml", ok=False).rpartition("TASK [")[2]
-    assert versions(one) == {1: True, 2: False}
+    assert versions(one) == {1: True}
     with cluster.traffic():
         ansible.play("rotate.yaml")
         assert versions(one) == versions(two) == {1: False, 2: True} and b"local:v2:" in cluster.stored()
