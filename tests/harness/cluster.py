@@ -1,5 +1,6 @@
 """Control-plane nodes, each a daemon and an apiserver, operated by the steps in the docs."""
 
+import functools
 import os
 import re
 import shutil
@@ -7,8 +8,9 @@ import subprocess
 from pathlib import Path
 
 from tests.harness.kube import SECRETS
+from tests.harness.memory import MemoryFolder
 from tests.harness.plugin import COMMAND
-from tests.harness.processes import tool, wait_until
+from tests.harness.processes import Process, tool, unshare, wait_until
 
 
 class Node:
@@ -23,6 +25,21 @@ class Node:
 
     def run(self, *arguments, **options):
         return self.plugin.run(*arguments, *self.reach, **options)
+
+    @functools.cached_property
+    def memory(self):
+        return MemoryFolder()
+
+    @functools.cached_property
+    def inside(self):
+        """The start of a command that has this node's host name, and its own /run."""
+        script = f'hostname {self.api.host} && mount -t tmpfs tmpfs /run && {self.memory.mount} && exec "$@"'
+        return [*unshare("--mount", "--uts"), "sh", "-c", script, "sh"]
+
+    def spawn(self, *arguments):
+        (log := self.plugin.folder / f"{arguments[0]}.log").unlink(missing_ok=True)
+        command = [*self.inside, COMMAND, *arguments, "--config", self.plugin.config, *self.reach]
+        return Process(command, log, self.plugin.env)
 
     def check(self, *arguments, code=0):
         """The findings that are not proven, as text."""

@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -54,24 +55,25 @@ class Etcd:
             added = beside.ctl("member", "add", folder.name, f"--peer-urls={peer}", f"--learner={learner}")
             members = re.search(r'ETCD_INITIAL_CLUSTER="(.*)"', added)[1]
             member += (f"--name={folder.name}", f"--initial-cluster={members}", "--initial-cluster-state=existing")
+        self._member, self._environment = member, env
+        self._command = [
+            *(tool("etcd"), *member, *flags, f"--listen-peer-urls={peer}", "--client-cert-auth", "--unsafe-no-fsync"),
+            *(f"--listen-client-urls={self.url}", f"--advertise-client-urls={self.url}"),
+            *(f"--cert-file={self.cert}", f"--key-file={self.key}", f"--trusted-ca-file={self.ca.file}"),
+        ]
+        self._start(snapshot)
+
+    def restore(self, snapshot):
+        """At the same address."""
+        self.process.kill()
+        self.process.log.unlink()
+        shutil.rmtree(self.folder / "data")
+        self._start(snapshot)
+
+    def _start(self, snapshot):
         if snapshot:
-            run(find("etcdutl") or tool("etcdctl"), "snapshot", "restore", snapshot, *member, env=self.env)
-        self.process = Process(
-            [
-                *(
-                    tool("etcd"),
-                    *member,
-                    *flags,
-                    f"--listen-peer-urls={peer}",
-                    "--client-cert-auth",
-                    "--unsafe-no-fsync",
-                ),
-                *(f"--listen-client-urls={self.url}", f"--advertise-client-urls={self.url}"),
-                *(f"--cert-file={self.cert}", f"--key-file={self.key}", f"--trusted-ca-file={self.ca.file}"),
-            ],
-            folder / "etcd.log",
-            env,
-        )
+            run(find("etcdutl") or tool("etcdctl"), "snapshot", "restore", snapshot, *self._member, env=self.env)
+        self.process = Process(self._command, self.folder / "etcd.log", self._environment)
         self.process.wait_until(lambda: "ready to serve client requests" in self.process.log.read_text(), "etcd served")
 
     @functools.cached_property
@@ -121,7 +123,7 @@ class ApiServer:
     def __init__(self, folder, etcd, encryption_config, *flags, host=None, oldest=False):
         """An apiserver's identity is its host name, so each of several needs its own `host`."""
         folder.mkdir()
-        self.folder, self.etcd, self.port = folder, etcd, free_port()
+        self.folder, self.etcd, self.port, self.host = folder, etcd, free_port(), host
         self.url = f"https://127.0.0.1:{self.port}"
         self.encryption_config = folder / "encryption.yaml"
         self.encryption_config.write_text(encryption_config)

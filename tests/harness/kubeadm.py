@@ -18,6 +18,7 @@ import grpc
 import yaml
 
 from tests.harness.cluster import follow
+from tests.harness.memory import MemoryFolder
 from tests.harness.plugin import COMMAND, Plugin
 from tests.harness.processes import Process, oldest_apiserver, require_root, run, tool, unshare
 
@@ -66,7 +67,7 @@ class KubeadmNode:
         self.processes, self.first, self.oldest = {}, first or self, oldest
         self.restarts, self.refuses, self._ended, self._watcher = 0, None, threading.Event(), None
         self.wrapper = []  # A command that each pod is started through.
-        self.lib = folder / "lib"
+        self.lib, self.memory = folder / "lib", MemoryFolder()
         for each in (self.etc / "enc", self.etc.with_name("kmsplugin"), self.lib / "kmsplugin"):
             each.mkdir(parents=True)
         run(tool("ip"), "address", "add", f"{self.address}/32", "dev", "lo")
@@ -153,7 +154,7 @@ class KubeadmNode:
             f" && if [ -d /etc/rancher ]; then mount --bind {self.folder}/etc/rancher /etc/rancher; fi"
             f" && mount --bind {self.lib} /var/lib"
             f" && mount -t tmpfs tmpfs /run && mkdir /run/kmsplugin && mount --bind {self.plugin.folder} /run/kmsplugin"
-            ' && exec "$@"'
+            f' && {self.memory.mount} && exec "$@"'
         )
         return [*unshare("--mount", "--uts"), "sh", "-c", script, "sh"]
 

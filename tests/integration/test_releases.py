@@ -98,3 +98,18 @@ def test_each_reads_the_others_records(new_cluster, command_of):
     assert old_check() == 1
     one.check()
     assert old_check() == 0
+
+
+def test_a_node_with_the_last_release_is_named_and_nothing_encrypts_with_a_new_key(new_cluster, command_of):
+    one, two, old = nodes = new_cluster(3, config_for)
+    old.plugin.restart(command=[command_of("83d3624")])
+    before = [node.plugin.keyring.read_bytes() for node in nodes]
+    for node in (two, one):
+        said = node.run("rotate-keys", "--wait", "0s", within=node.inside, code=3).stdout
+    assert "on cp-3, which needs release 0.3.0" in said
+    flags = ("--config", old.plugin.config, *old.reach)
+    assert subprocess.run([command_of("83d3624"), "rotate-keys", *flags], capture_output=True).returncode == 1
+    assert [node.plugin.keyring.read_bytes() for node in nodes] == before
+    for node in (one, two):
+        node.check()
+    run(command_of("83d3624"), "check", *flags)

@@ -26,7 +26,7 @@ def test_a_local_key_does_not_change_while_another_node_lacks_it_or_is_down(new_
     one.api.add_secret("one")
     before = one.plugin.keyring.read_bytes()
     for reach in (one.reach, ()):
-        assert "key rotate --stage" in one.plugin.run("key", "rotate", *reach, code=1).stderr
+        assert "`kmsplugin rotate-keys` on each" in one.plugin.run("key", "rotate", *reach, code=1).stderr
     assert one.plugin.keyring.read_bytes() == before
     one.plugin.run("key", "rotate", "--stage")
     assert "cp-2 is not known to have local:v2" in one.run("key", "activate", code=1).stderr
@@ -61,7 +61,7 @@ def test_a_local_key_does_not_change_while_another_node_lacks_it_or_is_down(new_
     )
     timer = ("rotate-keys", "--all", "--if-older-than", "0s", *one.api.kubeconfig())
     assert "no recovery key" in one.plugin.run(*timer, code=1).stderr
-    assert "rotate in steps" in one.plugin.run("rotate-keys", *one.api.kubeconfig(), code=1).stderr
+    assert "the apiserver of cp-2 is down" in one.run("rotate-keys", "--wait", "0s", within=one.inside, code=3).stdout
     assert "the apiserver of cp-2 is down" in one.run("key", "activate", code=1).stderr
     # An hour later, its Lease is gone too.
     one.api.send("DELETE", f"{LEASES}/{lease['metadata']['name']}")

@@ -131,7 +131,7 @@ def test_rotate_keys_on_vault_with_two_apiservers_loses_no_write_and_frees_the_o
 
 
 @pytest.mark.slow
-def test_a_local_keyring_rotates_everything_on_one_apiserver_and_is_staged_on_several(
+def test_a_local_keyring_rotates_everything_on_one_apiserver_and_not_alone_on_several(
     daemon, new_plugin, etcd, new_apiserver
 ):
     everything = ("--resource", "*.*")
@@ -152,8 +152,8 @@ def test_a_local_keyring_rotates_everything_on_one_apiserver_and_is_staged_on_se
     shutil.copy(daemon.keyring, other.keyring)
     second = new_apiserver(config_for(other.start(), *everything), host="node-b")
     before = daemon.keyring.read_bytes()
-    refused = daemon.run("rotate-keys", *options, "--server", second.url, code=1).stderr
-    assert "kmsplugin key rotate --stage" in refused and daemon.keyring.read_bytes() == before
+    refused = daemon.run("key", "rotate", *api.kubeconfig(), "--server", second.url, code=1).stderr
+    assert "`kmsplugin rotate-keys` on each" in refused and daemon.keyring.read_bytes() == before
 
 
 def test_a_second_rotation_does_not_leave_the_first_waiting_and_a_dry_run_needs_no_list(daemon, etcd, new_apiserver):
