@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from kmsplugin.daemon.codes import Code
 from tests.harness.plugin import cli, save_secret
 
 
@@ -27,7 +28,9 @@ from tests.harness.plugin import cli, save_secret
 def test_an_error_is_a_line_or_two_and_has_one_json_shape(plugin, arguments, code):
     done = plugin.run(*arguments, "--json", code=code)
     assert done.stderr.startswith("kmsplugin: ") and len(done.stderr.splitlines()) <= 2
-    assert json.loads(done.stdout) == {"ok": False, "error": done.stderr.removeprefix("kmsplugin: ").strip()}
+    said = json.loads(done.stdout)
+    assert said.pop("code") in set(Code)
+    assert said == {"ok": False, "error": done.stderr.removeprefix("kmsplugin: ").strip()}
 
 
 def test_no_process_of_ours_can_be_dumped():
@@ -48,11 +51,16 @@ def test_a_keyring_that_is_named_is_the_one_that_is_tested(daemon, new_plugin, e
         ("enable",),
         ("disable",),
     ):
-        wrong, absent = (daemon.run(*command, "--keyring", each, code=1) for each in (other.keyring, folder / "absent"))
+        # `check` would take another test's apiserver for this node's.
+        wrong, absent = (
+            daemon.run(*command, "--keyring", each, code=1, off_node=True)
+            for each in (other.keyring, folder / "absent")
+        )
         assert "no configured backend has key id" in wrong.stdout or f"does not use {other.keyring}" in wrong.stderr
         assert "No such file" in absent.stdout + absent.stderr
 
 
+@pytest.mark.slow
 def test_a_flag_that_would_have_no_effect_is_refused(daemon, etcd, folder):
     cli("recovery-key", key := folder / "key.pem")
     for arguments, cause in (

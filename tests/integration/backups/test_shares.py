@@ -11,7 +11,7 @@ from kmsplugin.daemon.backends.recovery import read_key
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.keys.recovery import read_keys
 from tests.harness.plugin import cli
-from tests.integration.differential.cases import WINDOWS
+from tests.integration.differential.cases import UTF_8
 
 
 def split(path, *flags):
@@ -30,7 +30,7 @@ def test_any_three_or_more_give_the_key_which_is_itself_never_written(folder, fl
     for chosen in (*itertools.combinations(shares, 3), shares[:4], shares[::-1]):
         assert [str(key.public) for key in read_keys(chosen)] == [public]
     shares[0].write_text("".join(f"{n}. {word.upper()}\n" for n, word in enumerate(words_of(shares[0]), 1)))
-    for share, save in zip(shares, WINDOWS.values(), strict=False):
+    for share, save in zip(shares, UTF_8.values(), strict=False):
         share.write_bytes(save(share.read_text()))
     assert cli("recovery-key", folder / "key", *(f"--join={each}" for each in shares[:3])).stdout.strip() == public
     assert str(read_key(folder / "key").public) == public

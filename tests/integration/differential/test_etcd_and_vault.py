@@ -6,6 +6,8 @@ import re
 import socket
 import subprocess
 
+import pytest
+
 from kmsplugin.daemon.backends.vault.backend import VaultBackend
 from kmsplugin.daemon.config.schema import TokenAuth, VaultConfig
 from kmsplugin.daemon.errors import KmsError
@@ -15,7 +17,7 @@ from tests.harness.pki import Authority
 from tests.harness.plugin import save_secret
 from tests.harness.processes import Process, run, tool, unshare
 from tests.harness.vault import TransitKey
-from tests.integration.differential.cases import SCALE, WINDOWS
+from tests.integration.differential.cases import SCALE, UTF_8
 
 
 def works(*command, env):
@@ -36,7 +38,7 @@ def problem_of(attempt):
 def resaved(folder, path):
     """A PEM file in the forms in which people have it. Go takes some of them, and we must take them all."""
     text = path.read_text()
-    forms = {name: save(text) for name, save in WINDOWS.items()}
+    forms = {name: save(text) for name, save in UTF_8.items()}
     forms |= {"commented": f"Bag Attributes\n  friendlyName: é\n{text}\n\n".encode(), "unended": text.rstrip().encode()}
     for name, data in forms.items():
         (folder / f"{name} {path.name}").write_bytes(data)
@@ -87,6 +89,7 @@ def test_we_reach_etcd_wherever_etcdctl_does_and_else_say_why(etcd, folder):
             assert not works(*get, env={"ETCDCTL_API": "3"}), problem
 
 
+@pytest.mark.slow
 def test_etcds_password_login_is_taken_as_etcdctl_takes_it(daemon, etcd, folder):
     etcd.store("/registry/secrets/a/one", daemon.encrypt())
     daemon.run("verify", *etcd.flags, env={"ETCDCTL_USER": "root:not yet asked for"})
@@ -101,7 +104,7 @@ def test_etcds_password_login_is_taken_as_etcdctl_takes_it(daemon, etcd, folder)
     ):
         assert works(tool("etcdctl"), "get", "a", env=etcd.env | env) == (not cause)
         assert cause in daemon.run("verify", env=etcd.env | env, code=1 if cause else 0).stderr
-    for save in WINDOWS.values():
+    for save in UTF_8.values():
         (folder / "password").write_bytes(save("pass:wörd\n"))
         daemon.run("verify", *etcd.flags, "--etcd-user", "root", "--etcd-password-file", folder / "password")
     assert "wörd" not in daemon.run("verify", *etcd.flags, "--etcd-user", "root:wörd", code=2).stderr
