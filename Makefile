@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run demo test test-quick test-slow test-releases lint stubs lock bench package release test-arm64 test-package test-systemd test-image test-node test-rollout servers
+.PHONY: run demo test test-quick test-slow test-releases lint stubs lock bench package release test-arm64 test-package test-systemd test-image test-node test-rollout test-robustness servers
 
 run: .venv/.run
 	@mkdir -p -m 700 .dev
@@ -17,7 +17,7 @@ demo: .venv/.run servers
 # The tests spend most of their time waiting for servers, so there are more workers than cores.
 test: .venv/.dev servers
 	@$(BIN)/python -m compileall -q kmsplugin
-	$(BIN)/pytest -n 6 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 8 --maxschedchunk 1 $(ARGS)
 
 test-quick: .venv/.dev
 	$(BIN)/pytest -q -n 2 --dist worksteal tests/unit $(ARGS)
@@ -54,7 +54,10 @@ bench: .venv/.dev servers
 	$(BIN)/python -m bench $(ARGS)
 
 test-rollout:
-	$(MAKE) test ARGS='-m rollout -n 3 -rP'
+	$(MAKE) test ARGS='-m rollout -n 5 -rP'
+
+test-robustness:
+	$(MAKE) test ARGS='-m robustness -n 2 -rP'
 
 # The package's Python is another version and another build than the one in .venv.
 test-package: package

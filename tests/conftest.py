@@ -32,6 +32,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+def pytest_collection_modifyitems(items):
+    """The paths that can lose data come first. The longest of them lead, so that their waiting overlaps the rest."""
+    items.sort(key=lambda item: (not item.get_closest_marker("first"), "rollout" not in item.path.parts))
+
+
 def _short_folder():
     """pytest's own folders can be too long for a socket's name."""
     folder = Path(tempfile.mkdtemp(prefix="kms"))

@@ -235,6 +235,7 @@ def test_a_stopped_worker_does_not_outlive_the_daemon(plugin, softhsm, ending):
     wait_until(lambda: _read(Path(f"/proc/{worker}/stat"))[2:3] in ([], ["Z"]), "the worker to end with the daemon")
 
 
+@pytest.mark.slow
 def test_other_keys_on_the_token_cost_no_calls(plugin, softhsm, folder):
     spy = {"PKCS11SPY": softhsm.module, "PKCS11SPY_OUTPUT": str(folder / "spy.log")}
     backend = softhsm.backend(module=library("pkcs11-spy.so"), environment=softhsm.env | spy)

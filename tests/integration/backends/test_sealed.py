@@ -150,6 +150,7 @@ def test_a_rotation_crosses_two_sealed_nodes(new_node, new_cluster, etcd, folder
     cli("snapshot", "verify", folder / "backup.db", "--keyring", archive, *recovery)
 
 
+@pytest.mark.slow
 def test_ten_power_cuts_lock_nothing_out(node):
     held = ids(node)
     for _ in range(10):
@@ -200,6 +201,7 @@ def unsealing(node):
     return any(each.read_text() for each in Path(f"/proc/{node.process.pid}/task").glob("*/children"))
 
 
+@pytest.mark.slow
 def test_a_proof_waits_for_a_slow_tpm_and_a_refresh_for_one_that_hangs(node, etcd):
     etcd.store("/registry/secrets/default/one", node.start().encrypt())
     node.chip.process.signal(signal.SIGSTOP)

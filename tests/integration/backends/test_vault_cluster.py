@@ -123,6 +123,7 @@ def endless_server(head, chunk, pause):
     ],
     ids=["dripping head", "dripping body", "endless", "huge", "not HTTP"],
 )
+@pytest.mark.slow
 def test_no_reply_can_hold_a_call_or_fill_memory(plugin, transit, front, head, chunk, pause, cause):
     plugin.configure(transit.backend(address=front.url, timeout="2s"), refresh_interval="1h").start()
     with endless_server(head, chunk, pause) as url:

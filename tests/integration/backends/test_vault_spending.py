@@ -70,6 +70,7 @@ def test_no_command_spends_a_use_and_the_last_ones_are_announced(plugin, transit
     wait_until(lambda: not plugin.metrics()["kmsplugin_credential_running_out", f"vault:{transit.name}"])
 
 
+@pytest.mark.slow
 def test_a_secret_id_that_is_near_its_expiry_is_announced_before_it_ends(plugin, transit, folder):
     plugin.configure(transit.backend(auth=approle(transit, folder, secret_id_ttl="12s"))).start()
     wait_until(
@@ -81,6 +82,7 @@ def test_a_secret_id_that_is_near_its_expiry_is_announced_before_it_ends(plugin,
     wait_until(lambda: "has expired" in plugin.run("doctor", code=None).stdout)
 
 
+@pytest.mark.slow
 def test_under_the_earlier_policy_only_a_persons_proof_logs_in(plugin, transit, vault, etcd, folder):
     transit.grant(lookup=False)
     auth = approle(transit, folder, secret_id_num_uses=9)
@@ -139,6 +141,7 @@ def test_no_call_waits_for_a_slow_renewal(plugin, transit, front, folder):
 
 
 @pytest.mark.parametrize("uses", [1, 7])
+@pytest.mark.slow
 def test_no_call_fails_when_tokens_have_few_uses(plugin, transit, folder, uses):
     auth = approle(transit, folder, token_num_uses=uses)
     plugin.configure(transit.backend(auth=auth, timeout="20s"), cache={"size": 0}, refresh_interval="1h").start()

@@ -198,6 +198,7 @@ def test_no_copy_of_a_backup_has_a_name_while_it_is_read_or_after_a_hangup(kine,
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.slow
 def test_a_namespace_comes_back_in_one_command_and_a_backup_is_judged_by_the_file(daemon, etcd, new_apiserver, folder):
     api, names = new_apiserver(config_for(daemon)), [f"s{number}" for number in range(40)]
     api.add_namespace("shop")

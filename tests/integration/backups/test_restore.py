@@ -112,6 +112,7 @@ def test_one_command_brings_an_object_back_after_its_key_has_retired_or_been_des
     assert raw.startswith("k8s\0") and backup.read_bytes() == untouched
 
 
+@pytest.mark.slow
 def test_old_plaintext_shows_until_it_is_compacted_and_defragmented(daemon, etcd, new_apiserver, folder):
     etcd.plant_secrets([f"plain-{number}" for number in range(30)])
     api = new_apiserver(document(("secrets", AESCBC, IDENTITY)))

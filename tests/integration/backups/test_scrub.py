@@ -44,6 +44,7 @@ def rewritten(daemon, etcd):
     etcd.store("/registry/secrets/a/one", daemon.encrypt())
 
 
+@pytest.mark.slow
 def test_it_finds_what_a_plain_search_finds_and_a_restore_leaves_nothing(daemon, etcd, new_etcd, new_apiserver, folder):
     api = new_apiserver(document(("secrets", IDENTITY, AESCBC)))
     api.add_secrets(["a", "b", "c"])

@@ -154,6 +154,7 @@ def test_under_a_nospace_alarm_it_frees_the_space_and_says_how_to_clear_the_alar
     scrub(daemon, etcd, code=0)
 
 
+@pytest.mark.slow
 def test_a_user_who_is_not_etcds_root_is_told_which_login_it_takes(daemon, etcd, folder):
     encrypted(daemon, etcd)
     for command in (

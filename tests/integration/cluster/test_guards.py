@@ -17,9 +17,9 @@ from tests.harness.relay import Relay
 from tests.integration.cluster.test_apiserver import config_for
 
 BOTH = ("--resource", "secrets", "--resource", "configmaps")
+pytestmark = pytest.mark.first
 
 
-@pytest.mark.slow
 def test_a_key_does_not_retire_while_another_apiserver_may_write_under_it(new_cluster, transit, etcd):
     one, two = new_cluster(2, config_for, backend=transit.backend())
     two.plugin.reload(refresh_interval="1h")
@@ -91,7 +91,6 @@ def test_a_key_retires_only_on_the_word_of_every_etcd_of_this_cluster(new_cluste
     node.run("key", "retire", "1")
 
 
-@pytest.mark.slow
 def test_an_altered_object_fails_every_proof_and_a_renamed_provider_is_not_dropped_early(
     plugin, new_cluster, etcd, folder
 ):
@@ -128,7 +127,6 @@ def test_an_altered_object_fails_every_proof_and_a_renamed_provider_is_not_dropp
     assert node.api.secrets() == contents("sound", "altered", "new")
 
 
-@pytest.mark.slow
 def test_a_file_that_leaves_out_a_resource_is_refused_and_found_if_it_is_used_anyway(new_cluster):
     (node,) = new_cluster(1, lambda _: document(("secrets configmaps", AESCBC)))
     node.api.add_secret("one")
@@ -150,7 +148,6 @@ def test_a_file_that_leaves_out_a_resource_is_refused_and_found_if_it_is_used_an
     assert "configmaps default/one: cannot be decrypted" in node.run("verify", "--all", code=1).stdout
 
 
-@pytest.mark.slow
 def test_aescbc_is_not_dropped_while_two_of_three_apiservers_write_it(new_cluster, etcd):
     files = []
 
@@ -177,7 +174,6 @@ def test_aescbc_is_not_dropped_while_two_of_three_apiservers_write_it(new_cluste
     assert "failed: apiserver cp-3 stores secrets with aescbc:v1:key1" in one.check(*last_step, code=1)
 
 
-@pytest.mark.slow
 def test_on_1_29_each_step_of_a_rollout_is_allowed_in_its_turn_and_the_result_is_proven(new_cluster):
     one, two = new_cluster(2, lambda _: document(("secrets", AESCBC)), oldest=True)
     one.api.add_secret("early")
@@ -199,7 +195,6 @@ def test_on_1_29_each_step_of_a_rollout_is_allowed_in_its_turn_and_the_result_is
     assert two.api.secrets() == contents("early")
 
 
-@pytest.mark.slow
 def test_a_backend_leaves_the_config_only_once_nothing_is_under_it(new_cluster, transit):
     (node,) = new_cluster(1, lambda plugin: config_for(plugin, *BOTH))
     node.api.add_secret("one")
@@ -228,7 +223,6 @@ def test_a_backend_leaves_the_config_only_once_nothing_is_under_it(new_cluster, 
     assert "has failed" in node.check(*broken, code=1)
 
 
-@pytest.mark.slow
 def test_a_staged_key_that_one_node_lacks_shows_before_and_after_it_writes(new_cluster):
     one, two = new_cluster(2, config_for)
     staged = one.plugin.json("key", "rotate", "--stage")["key"]["id"]
@@ -268,7 +262,6 @@ def test_a_rotation_where_kmsplugin_only_reads_is_not_done(new_cluster, etcd):
     assert b"the-plain-content" in etcd.values("/registry/secrets/default/plain")["/registry/secrets/default/plain"]
 
 
-@pytest.mark.slow
 def test_an_apiserver_that_cannot_reach_the_socket_gives_its_own_reason(new_cluster):
     (node,) = new_cluster(1, config_for)
     node.api.add_secret("one")
@@ -328,7 +321,6 @@ def test_a_file_that_the_apiserver_has_not_loaded_proves_nothing(new_cluster, ol
     assert node.check() == ""
 
 
-@pytest.mark.slow
 def test_with_no_kubeconfig_a_key_retires_after_five_minutes_and_the_apiserver_is_named(new_cluster, etcd):
     (node,) = new_cluster(1, lambda plugin: config_for(plugin, "--resource", "*.*"))
     node.run("rotate-keys", "--all")
@@ -336,7 +328,6 @@ def test_with_no_kubeconfig_a_key_retires_after_five_minutes_and_the_apiserver_i
     assert node.plugin.json("status")["key_active_seconds"] > 300 and "apiserver cp-1 was not seen" in done.stderr
 
 
-@pytest.mark.slow
 def test_on_1_29_a_file_counts_once_its_automatic_reload_has_happened(new_cluster):
     reload = "--encryption-provider-config-automatic-reload=true"
     (node,) = new_cluster(1, lambda plugin: config_for(plugin, "--read-only"), reload, oldest=True)

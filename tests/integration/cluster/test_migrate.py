@@ -18,6 +18,8 @@ from tests.harness.processes import Process, free_port, require_root, tool
 from tests.integration.cluster.test_apiserver import config_for
 from tests.integration.rollout.test_enable import kill_once
 
+pytestmark = pytest.mark.first
+
 
 def goal(node, *backends, **settings):
     return "--to", node.plugin.draft(*backends, **settings)
@@ -89,6 +91,7 @@ def test_no_request_fails_in_a_move_between_backends(plugin, new_cluster, transi
     assert_survives_restarts(node, "one")
 
 
+@pytest.mark.slow
 def test_a_config_that_does_not_work_changes_nothing(new_cluster, transit, folder):
     (node,) = new_cluster(1, config_for)
     node.api.add_secret("one")

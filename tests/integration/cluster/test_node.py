@@ -83,6 +83,7 @@ def test_on_kubeadm_nodes_no_command_needs_a_flag(new_node):
     assert "right to list secrets" in one.run("reencrypt", "--kubeconfig", one.folder / "auditor", code=1).stderr
 
 
+@pytest.mark.slow
 def test_doctor_checks_the_manifests_flag_and_mounts(new_node):
     node = new_node()
     # No pod runs here, which is the first thing that it says.

@@ -35,6 +35,7 @@ def encrypted(etcd, namespace):
     return sum(value.startswith(b"k8s:enc:") for value in etcd.values(f"/registry/secrets/{namespace}/").values())
 
 
+@pytest.mark.slow
 def test_a_tenant_needs_only_a_role_in_the_namespace(daemon, etcd, new_apiserver):
     api = new_apiserver(config_for(daemon), "--watch-cache=false")
     api.add_namespace("team")

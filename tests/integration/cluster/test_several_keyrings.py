@@ -65,13 +65,12 @@ def put_records(node, annotations):
 
 
 def assert_rotated(nodes, version):
-    first = nodes[0]
-    assert {(active(node), keys(node)[version]) for node in nodes} == {(version, keys(first)[version])}
-    assert all(max(keys(node)) == version and not node.memory.files() for node in nodes) and not records(first)
+    first, held = nodes[0], [keys(node) for node in nodes]
+    (new,) = {each[version] for each in held}
+    assert {*map(active, nodes), *map(max, held)} == {version}
+    assert not records(first) and not any(node.memory.files() for node in nodes)
     for resource in ("secrets", "configmaps"):
-        assert all(
-            keys(first)[version].encode() in each for each in first.api.etcd.values(f"/registry/{resource}/").values()
-        )
+        assert all(new.encode() in value for value in first.api.etcd.values(f"/registry/{resource}/").values())
     assert all(node.api.secrets()["one"] == content("one") for node in nodes)
 
 
@@ -110,6 +109,7 @@ def traffic(nodes):
     assert ran_to_the_end and replies and [reply.text for reply in replies if not reply.ok] == []
 
 
+@pytest.mark.first
 def test_three_timers_end_a_due_rotation_and_etcd_never_has_the_key(nodes, etcd, folder):
     unit = (ROOT / "systemd/kmsplugin-rotate.service").read_text()
     timer = re.search("^ExecStart=\\S+ (.*)", unit, re.MULTILINE)[1].replace("${ROTATE_AFTER}", "{}")
@@ -264,7 +264,6 @@ def test_it_can_be_given_up_and_no_record_that_is_not_of_this_rotation_counts(no
         "it is from another keyring": rotation_records.encode(replace(record, old=stranger.kek.id), stranger),
         "it was moved from another node": genuine[rotation_records.name_for("cp-2")],
     }
-    step(one, "--dry-run", code=None)
     for why, forgery in forgeries.items():
         put_records(one, {name: forgery})
         said = step(one)

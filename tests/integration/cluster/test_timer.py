@@ -145,6 +145,7 @@ def test_a_run_that_is_not_due_proves_that_it_could_rotate(plugin, new_cluster, 
     node.run(*dry_run)
 
 
+@pytest.mark.slow
 def test_check_leaves_its_verdict_for_node_exporter_even_when_it_cannot_run(new_cluster, etcd, folder):
     (node,) = new_cluster(1, config_for)
     node.api.add_secret("one")

@@ -73,6 +73,7 @@ def test_in_a_batch_each_caller_gets_its_own_dek_or_its_own_error(plugin, transi
     assert [call.result().plaintext for call in calls] == deks[:150] + deks[151:]
 
 
+@pytest.mark.slow
 def test_a_long_proof_shows_its_progress_on_a_terminal(plugin, transit, relay, etcd):
     fill(plugin.configure(transit.backend(address=relay.url, max_calls=1)).start(), transit, etcd)
     relay.round_trip, (ours, theirs) = 0.2, pty.openpty()

@@ -27,6 +27,7 @@ def test_a_config_that_was_changed_and_not_loaded_fails_every_proof(daemon, tran
     assert not daemon.json("status")["warnings"]
 
 
+@pytest.mark.slow
 def test_it_finds_an_expired_secret_id_by_itself_and_never_tries_it(plugin, transit, vault, relay, etcd, folder):
     auth = approle(transit, folder)
     plugin.configure(transit.backend(address=relay.url, auth=auth), restart_check_interval="300ms")

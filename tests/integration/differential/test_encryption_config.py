@@ -168,6 +168,7 @@ def read(data, folder, apiserver_options=ApiserverOptions()):  # noqa: B008
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_we_read_what_it_loads_refuse_what_it_refuses_and_print_only_what_it_loads(daemon, loads, folder, seed):
     dice, verdicts, disagreements = random.Random(seed), [], []
     for number in range(30 * SCALE):
@@ -218,6 +219,7 @@ def test_each_spelling_of_a_keys_name_means_to_us_what_it_means_to_the_apiserver
     assert api.start(daemon.run("encryption-config", "--from", api.encryption_config).stdout).secrets() == expected
 
 
+@pytest.mark.slow
 def test_the_commands_fail_what_it_refuses_and_take_what_windows_saves(daemon, etcd, folder):
     text, file = block(sound(daemon.socket)), folder / "encryption.yaml"
     etcd.put("/registry/namespaces/default", b"{}")

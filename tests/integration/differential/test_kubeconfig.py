@@ -158,6 +158,7 @@ def generate(dice, folder, servers, ca):
 
 
 @pytest.mark.parametrize("seed", range(2))
+@pytest.mark.slow
 def test_we_reach_the_cluster_that_kubectl_reaches_as_the_same_user(folder, monkeypatch, seed):
     ca, heard, dice = Authority(folder, parent=Authority(folder, "root")), [], random.Random(seed)
     ca.issue("user")
@@ -206,6 +207,7 @@ def test_a_proxy_is_used_only_where_kubectl_uses_it(folder, monkeypatch):
     assert proxied == 6
 
 
+@pytest.mark.slow
 def test_a_rewrite_goes_to_the_first_files_cluster_as_its_user(daemon, new_apiserver, folder):
     api, heard = new_apiserver(config_for(daemon)), []
     api.add_secret("one")

@@ -14,6 +14,7 @@ from tests.harness.processes import ROOT, run, tool
 
 
 @pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.slow
 def test_it_serves_when_installed(plugin, folder, way):
     source, venv = folder / "source", folder / "venv"
     shutil.copytree(ROOT / "kmsplugin", source / "kmsplugin", ignore=shutil.ignore_patterns("__pycache__"))

@@ -41,12 +41,12 @@ class Cluster:
         if file:
             (node.etc / "enc/encryption.yaml").write_text(file)
             node.render({"encryption-provider-config": FILE}, ["/etc/kubernetes/enc"])
-        self._start_pods(node)
+        self.start_pods(node)
         if key:
             self.start_daemon(node, key)
         return node
 
-    def add_encrypted(self, *backends, **settings):
+    def add_encrypted(self, *backends, reloads=False, **settings):
         """A node that has used kmsplugin from its first start. With no backend, it has the first node's keyring."""
         node = self.prepare()
         node.plugin.configure(*backends, **settings)
@@ -55,11 +55,12 @@ class Cluster:
         else:
             self.start_daemon(node)
         (node.etc / "enc/encryption.yaml").write_text(node.run("encryption-config").stdout)
-        node.render({"encryption-provider-config": FILE}, ["/etc/kubernetes/enc", "/run/kmsplugin"])
-        self._start_pods(node)
+        flags = {"encryption-provider-config-automatic-reload": "true"} if reloads else {}
+        node.render({"encryption-provider-config": FILE, **flags}, ["/etc/kubernetes/enc", "/run/kmsplugin"])
+        self.start_pods(node)
         return node
 
-    def _start_pods(self, node):
+    def start_pods(self, node):
         if node.first is node:
             node.start_pod("etcd")
         node.start_pod("kube-apiserver")
@@ -85,7 +86,7 @@ class Cluster:
     def traffic(self):
         """Writes a Secret through each apiserver in turn, and reads it through all. No request may fail."""
         nodes, done, failures, names = list(self.nodes), threading.Event(), [], []
-        session = self._session()
+        session = self.session()
 
         def work():
             for number, writer in enumerate(itertools.cycle(nodes)):
@@ -111,7 +112,7 @@ class Cluster:
         print(f"{len(names) * (1 + 2 * len(nodes))} requests through {len(nodes)} apiservers, {len(failures)} failed")
         assert names and not failures, failures[:5]
 
-    def _session(self):
+    def session(self):
         first, session = self.nodes[0], requests.Session()
         user = json.loads(first.kubectl("config", "view", "--raw", "-o", "json"))["users"][0]["user"]
         pair = b"".join(base64.b64decode(user[f"client-{part}-data"]) for part in ("certificate", "key"))

@@ -1,6 +1,6 @@
 """A table of ways to break a cluster. For each, `doctor` names the cause first, and the fix that it prints works.
 
-Every row of docs/troubleshooting.md is among them. CI runs a few, and `make test-rollout` runs the rest.
+Every row of docs/troubleshooting.md is among them. CI runs one, and `make test-rollout` runs the rest.
 """
 
 import json
@@ -377,7 +377,7 @@ def the_key_was_deleted_from_the_token(s):
     s.restart_both()
 
 
-IN_CI = ("vault_is_sealed", "the_provider_was_renamed", "the_keyring_is_another_one")
+IN_CI = ("the_keyring_is_another_one",)
 # Here the apiserver can read its data, and nothing that a restart needs is missing.
 ONLY_A_WARNING = ("nothing_reads_the_log",)
 

@@ -12,6 +12,7 @@ import pytest
 from tests.harness.plugin import COMMAND, cli
 from tests.harness.processes import run, tool, wait_until
 from tests.harness.providers import AESCBC, document, kms
+from tests.harness.vault import TransitKey
 from tests.integration.rollout.conftest import FILE, OLD_KEY, old_file
 
 OURS = b"k8s:enc:kms:v2:kmsplugin:"
@@ -69,6 +70,7 @@ def snapshot_of(node):
     return path
 
 
+@pytest.mark.first
 def test_the_readmes_commands_leave_no_plaintext_and_one_file_opens_the_newest_backup(cluster, folder):
     node = cluster.add(key=None)
     secrets = [
@@ -201,11 +203,33 @@ def test_no_node_writes_with_a_key_before_every_other_can_read_it(cluster):
     wait_until(lambda: needs(two, *hurry)[0] == 2, seconds=150, pause=10)
 
 
-@pytest.mark.rollout
-def test_two_nodes_run_it_at_once_and_both_end_proven(cluster):
-    one, two = nodes = cluster.add(), cluster.add()
+@pytest.mark.first
+@pytest.mark.timeout(900)
+def test_three_nodes_run_it_at_once_and_then_move_to_vault_with_no_failed_request(cluster, own_vault):
+    one, two, _ = nodes = [cluster.add() for _ in range(3)]
     one.kubectl("create", "secret", "generic", "one", "--from-literal=value=the-content")
     at_once(nodes, "enable")
-    assert cluster.stored().startswith(OURS) and one.restarts == two.restarts == 1
+    assert cluster.stored().startswith(OURS) and [node.restarts for node in nodes] == [1, 1, 1]
+    assert b"the-content" not in snapshot_of(one).read_bytes()
+
+    vault = TransitKey(own_vault).backend()
+    for node in nodes:
+        node.plugin.draft(vault)
+    with cluster.traffic():
+        at_once(nodes, "migrate", "--to", "/run/kmsplugin/next.toml")
+    assert b"vault:" in cluster.stored()
+    two.plugin.restart(command=(*two.inside, COMMAND))
+    two.start_pod("kube-apiserver")
     assert "dGhlLWNvbnRlbnQ=" in two.kubectl("get", "secret", "one", "-o", "json")
-    two.run("check")
+
+
+@pytest.mark.first
+def test_disable_leaves_a_cluster_that_needs_no_daemon(cluster):
+    node = cluster.add_encrypted(reloads=True)
+    node.kubectl("create", "secret", "generic", "one", "--from-literal=value=the-content")
+    assert cluster.stored().startswith(OURS)
+    node.run("disable")
+    node.plugin.kill()
+    assert "encryption-provider" not in node.manifest.read_text() + node.manifest_from_cluster()
+    assert b"the-content" in cluster.stored()
+    assert "dGhlLWNvbnRlbnQ=" in node.kubectl("get", "secret", "one", "-o", "json")

@@ -54,7 +54,8 @@ def in_a_shell(spec, container):
     container["command"] = ["bash", "-ec", "exec " + shlex.join(container["command"])]
 
 
-@pytest.mark.parametrize("wrap", [as_kops_does, pytest.param(in_a_shell, marks=pytest.mark.rollout)])
+@pytest.mark.parametrize("wrap", [as_kops_does, in_a_shell])
+@pytest.mark.slow
 def test_a_wrapped_apiserver_is_read_and_never_edited_and_the_printed_flags_work(cluster, wrap):
     node = start(cluster, wrap)
     before, advice = node.manifest.read_text(), needs(node, *HURRY)[1]
@@ -75,6 +76,7 @@ def test_a_wrapped_apiserver_is_read_and_never_edited_and_the_printed_flags_work
     assert needs(node, *HURRY)[0] >= 2
 
 
+@pytest.mark.slow
 def test_kubesprays_file_is_left_alone_and_the_inventorys_lines_are_the_examples(cluster):
     theirs = "/etc/kubernetes/pki/secrets_encryption.yaml"
     node = start(cluster, file=old_file("secretbox"), flags={"encryption-provider-config": theirs})
