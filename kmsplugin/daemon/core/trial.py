@@ -42,7 +42,7 @@ def try_backend(backend: Backend, *, wraps: bool, hierarchy: bool) -> Trial:
             step = "keys"
             kek = listing.require_active()
             step = "round trip"
-            _round_trip(backend, kek)
+            round_trip(backend, kek)
             if hierarchy:
                 step = "hierarchy"
                 _derive(backend, kek)
@@ -51,7 +51,7 @@ def try_backend(backend: Backend, *, wraps: bool, hierarchy: bool) -> Trial:
     return Trial(listing)
 
 
-def _round_trip(backend: Backend, kek: Kek) -> None:
+def round_trip(backend: Backend, kek: Kek) -> None:
     plaintext = secrets.token_bytes(32)
     if backend.unwrap(kek, backend.wrap(kek, plaintext, PROBE_AAD), PROBE_AAD) != plaintext:
         raise Unavailable("it returned different bytes from those that it wrapped")

@@ -6,6 +6,7 @@ from typing import NoReturn
 from kmsplugin.daemon.backends.pkcs11.backend import Pkcs11Backend
 from kmsplugin.daemon.backends.pkcs11.wire import label_of
 from kmsplugin.daemon.core.backend import Kek
+from kmsplugin.daemon.core.trial import round_trip
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.finding import Finding
@@ -75,4 +76,13 @@ class Pkcs11Admin(Pkcs11Backend):
 
     def _generate(self, version: int, key_type: str) -> Kek:
         self._worker.call("generate", version, key_type, fresh=True, timeout=_GENERATE_TIMEOUT)
-        return find_version(self.list_keys().keys, version)
+        kek = find_version(self.list_keys().keys, version)
+        try:
+            round_trip(self, kek)  # Some tokens make keys that they cannot use.
+        except KmsError as error:
+            label, other_type = label_of(self._config.key, version), "rsa-3072" if key_type == "aes" else "aes"
+            raise KmsError(
+                f"the token made the key {label}, but cannot use it: {error}. Nothing is encrypted with it. Correct "
+                f'that, or remove the key with the vendor\'s tools and set key_type = "{other_type}"'
+            ) from None
+        return kek

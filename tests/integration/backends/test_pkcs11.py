@@ -287,3 +287,14 @@ def test_a_modules_own_reason_is_kept(plugin, nss, shim):
     shim.stage("no-licence", on=False)
     shim.stage("crash")
     assert "crashed in list_keys (Aborted)" in healthz(plugin)
+
+
+def test_a_new_key_that_cannot_wrap_fails_the_command_and_its_advice_works(plugin, softhsm):
+    with (softhsm.folder / "softhsm2.conf").open("a") as config:
+        config.write("slots.mechanisms = CKM_AES_KEY_GEN,CKM_AES_ECB,CKM_RSA_PKCS_KEY_PAIR_GEN,CKM_RSA_PKCS_OAEP\n")
+    said = plugin.configure(softhsm.backend()).run("key", "init", code=1).stderr
+    label = re.search(r"made the key (\S+), but cannot use it", said)[1]
+    assert 'key_type = "rsa-3072"' in said
+    softhsm.delete(label)
+    plugin.configure(softhsm.backend(key_type="rsa-3072")).run("key", "init")
+    assert plugin.start().status().healthz == "ok"
