@@ -27,7 +27,7 @@ _IN_CLUSTER = re.compile(r".*\.svc(\..*)?|.*\.cluster\.local\.?|10\.(9[6-9]|10[0
 _STANDBY_TIMEOUT = 10.0
 _USES_OF_A_ROTATION = 10  # A rotation reads the key several times, and a dry run as often.
 _OPERATORS_LOGIN = "set operator_auth or pass --token-file, with the rights in deploy/vault-operator-policy.hcl"
-_NEW_KEY = "this cannot be turned off: make a new key, put it first and run `kmsplugin reencrypt`"
+_NEW_KEY = "this cannot be turned off: make a key with another name, and move to it as docs/migration.md shows"
 
 
 class _PathRule(Struct):
