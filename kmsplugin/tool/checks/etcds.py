@@ -70,7 +70,8 @@ def open_stores(flags: EtcdFlags, node: ApiserverSettings | None) -> Stores:
         except KmsError as error:
             if not stores.etcds:
                 raise
-            stores.unread.append(str(error))
+            if not (at == 0 and node and node.partly_guessed):
+                stores.unread.append(str(error))
             continue
         if at == 0 and stores.etcds and not stores.has(etcd):
             stores.foreign = f"this node's apiserver stores in another, at {etcd.endpoint}"

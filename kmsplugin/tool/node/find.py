@@ -50,6 +50,8 @@ def find_node(
     """A process counts if its file is `encryption_config` or names the daemon; with `any_process`, also if alone."""
     running = list(processes.running())
     if settings := _from_files(manifest):
+        if settings.partly_guessed and encryption_config:
+            settings = replace(settings, flags={**settings.flags, ENCRYPTION_FLAG: str(encryption_config.absolute())})
         return Node(settings, next((process for process in running if _runs(process, settings)), None))
     nodes = [Node(process.settings, process) for process in running if process.program == "kube-apiserver"]
     found = [node for node in nodes if _has_file(node, encryption_config)]

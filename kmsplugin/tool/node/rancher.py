@@ -120,7 +120,7 @@ class Distribution:
             flags |= {f"etcd-{kind}file": option(f"datastore-{kind}file") for kind in ("ca", "cert", "key")}
         # k3s makes db/etcd on SQLite too. With disable-etcd, it forwards the same port to the servers that have etcd.
         elif (server / "db/etcd/member/wal").is_dir() or option("disable-etcd").lower() == "true":
-            flags["etcd-servers"] = "https://127.0.0.1:2379"
+            flags["etcd-servers"] = "https://127.0.0.1:2379,https://[::1]:2379"  # The second where IPv6 comes first.
             names = {"ca": "server-ca.crt", "cert": "client.crt", "key": "client.key"}
             flags |= {f"etcd-{kind}file": f"tls/etcd/{name}" for kind, name in names.items()}
         if (server / _OWN_FILE).exists():

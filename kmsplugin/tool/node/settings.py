@@ -43,6 +43,11 @@ class ApiserverSettings:
     groups: tuple[int, ...] = ()
 
     @property
+    def partly_guessed(self) -> bool:
+        """k3s hides its own command line, which may differ from its files. So what the user names wins."""
+        return self.maker == "k3s"
+
+    @property
     def reloads(self) -> bool:
         return self.flags.get(RELOAD_FLAG) in TRUE
 

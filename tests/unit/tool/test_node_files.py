@@ -51,7 +51,8 @@ def test_k3s_is_found_from_its_files_and_their_drop_ins(folder):
     (server / "db/etcd/member/wal").mkdir(parents=True)
     k3s.drop_in.write_text(k3s.drop_in_text(k3s.encryption_file, DAEMON))
     settings = k3s.settings()
-    assert settings.etcds == [["https://127.0.0.1:2379"]] and settings.etcd_login.cert == server / "tls/etcd/client.crt"
+    assert settings.etcds == [["https://127.0.0.1:2379", "https://[::1]:2379"]]
+    assert settings.etcd_login.cert == server / "tls/etcd/client.crt"
     assert settings.flags["etcd-prefix"] == "/own" and not flags_to_add(settings, k3s.encryption_file, DAEMON)
 
 
