@@ -1,6 +1,8 @@
 """`verify` and `snapshot verify` beside etcd's own tools, their memory, and what a scan costs etcd."""
 
+import base64
 import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -46,6 +48,7 @@ class ScanBench:
         self._search(etcd, MANY)
         etcd.process.kill()
         self._snapshots(small, large)
+        self._get_all(small, large)
         self._compressed(large)
         self._gentleness(self._new_etcd("large"))
 
@@ -70,6 +73,15 @@ class ScanBench:
         self._scores.show("Its time", figure, target="no faster than the file", met=ours / few <= grown)
         peak = peak_megabytes(Process(verify(large), self._folder / "run.log"), "RssAnon")
         self._scores.show("Its anonymous memory", f"{peak:.1f} MB", target="100 MB", met=peak <= 100)
+
+    def _get_all(self, small: Path, large: Path) -> None:
+        def peak(file: Path) -> float:
+            get = [COMMAND, "snapshot", "get", file, "secrets", "-A", "--keyring", self._node.keyring]
+            return peak_megabytes(Process(get, self._folder / "run.log"))
+
+        few, many = peak(small), peak(large)
+        figure = f"{many:.1f} MB = {many / few:.2f}x that of {FEW} ({few:.1f} MB)"
+        self._scores.show(f"Peak memory of snapshot get, {MANY} Secrets", figure, target="150 MB", met=many <= 150)
 
     def _compressed(self, large: Path) -> None:
         run("gzip", "--keep", large)
@@ -116,7 +128,10 @@ class ScanBench:
 
     def _fill(self, etcd: Etcd, numbers: range, size: int) -> None:
         def store(number: int) -> None:
-            etcd.store(f"/registry/secrets/team-{number % 50}/secret-{number}", self._wrapped, os.urandom(size))
+            metadata = {"name": f"secret-{number}", "namespace": f"team-{number % 50}"}
+            data = {"value": base64.b64encode(os.urandom((size - 130) * 3 // 4)).decode()}
+            secret = json.dumps({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data})
+            etcd.store("/registry/secrets/{namespace}/{name}".format(**metadata), self._wrapped, secret.encode())
 
         with ThreadPoolExecutor(32 if size == SIZE else 2) as pool:
             list(pool.map(store, numbers))

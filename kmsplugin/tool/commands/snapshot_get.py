@@ -1,7 +1,10 @@
 """`kmsplugin snapshot get`, which is the only command that prints what an object holds."""
 
+import itertools
 import json
 import sys
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -11,11 +14,12 @@ from kmsplugin.daemon.options import FILE
 from kmsplugin.tool import goyaml
 from kmsplugin.tool.commands.options import NAMESPACE, command, refuse_flags
 from kmsplugin.tool.commands.snapshot_options import prefix_option, snapshot_with_progress, with_keys
-from kmsplugin.tool.etcd.resources import Resource
+from kmsplugin.tool.etcd.resources import ObjectName, Resource
 from kmsplugin.tool.output import tell
 from kmsplugin.tool.snapshot import contents, lookup
 from kmsplugin.tool.snapshot.keys import BackupKeys
 from kmsplugin.tool.snapshot.objects import restorable
+from kmsplugin.tool.snapshot.spool import Spool, Spooled, new_spool
 
 
 @command("kmsplugin snapshot get backup.db.gz secrets -n shop | kubectl create -f -")
@@ -52,33 +56,68 @@ def snapshot_get(
         refuse_flags("--raw is given", output=output)
         if not single or sys.stdout.isatty():
             raise click.UsageError("--raw is binary; name one object, and send it to a file or a pipe.")
-    with snapshot_with_progress(file, etcd_prefix) as opened:
-        found, problems = lookup.find(opened, wanted, None if everywhere else namespace or "", deleted=deleted)
-    for caveat in opened.source.caveats:
-        tell(f"Note: {file}: {caveat}.")
-    documents = []
-    for name, revision in found.items():
-        try:
-            plain = contents.content_of(revision, name.resource, keys)
-            if raw:
+    with new_spool() as spool:
+        with snapshot_with_progress(file, etcd_prefix) as opened:
+            where = None if everywhere else namespace or ""
+            found, problems = lookup.find(opened, wanted, where, spool, deleted=deleted)
+        for caveat in opened.source.caveats:
+            tell(f"Note: {file}: {caveat}.")
+        decrypted = _decrypted(found, spool, keys, problems)
+        if raw:
+            for _, plain in decrypted:
                 click.echo(plain, nl=False)
                 return 0
+        elif single:
+            for document in itertools.islice(_documents(decrypted, problems), 1):
+                click.echo(goyaml.dump(document).rstrip("\n") if output == "yaml" else json.dumps(document, indent=2))
+        elif output == "yaml":
+            _print_yaml_list(_documents(decrypted, problems))
+        else:
+            _print_json_list(_documents(decrypted, problems))
+    for problem in problems:
+        tell(f"kmsplugin: {problem}")
+    return 1 if problems else 0
+
+
+def _decrypted(
+    found: dict[ObjectName, Spooled], spool: Spool, keys: BackupKeys, problems: list[str]
+) -> Iterator[tuple[ObjectName, bytes]]:
+    for name, spooled in found.items():
+        try:
+            yield name, contents.content_of(spooled.key, spool.value_of(spooled), name.resource, keys)
+        except KmsError as error:
+            problems.append(f"{name.resource} {name}: {error}")
+
+
+def _documents(decrypted: Iterator[tuple[ObjectName, bytes]], problems: list[str]) -> Iterator[object]:
+    for name, plain in decrypted:
+        try:
             restored = restorable(plain)
         except KmsError as error:
             problems.append(f"{name.resource} {name}: {error}")
             continue
-        documents.append(restored.document)
         if restored.owners:
             tell(
                 f"Note: the owners of {name} are left out, since the garbage collector deletes an object whose owners "
                 f"are gone: {', '.join(restored.owners)}."
             )
-    if documents:
-        result = documents[0] if single else {"apiVersion": "v1", "kind": "List", "items": documents}
-        click.echo(goyaml.dump(result).rstrip("\n") if output == "yaml" else json.dumps(result, indent=2))
-    for problem in problems:
-        tell(f"kmsplugin: {problem}")
-    return 1 if problems else 0
+        yield restored.document
+
+
+def _print_json_list(documents: Iterator[object]) -> None:
+    """One object at a time, so that memory does not grow with their number. With none, it prints nothing."""
+    count = 0
+    for count, document in enumerate(documents, 1):
+        before = '{\n  "apiVersion": "v1",\n  "kind": "List",\n  "items": [\n' if count == 1 else ",\n"
+        click.echo(before + textwrap.indent(json.dumps(document, indent=2), "    "), nl=False)
+    if count:
+        click.echo("\n  ]\n}")
+
+
+def _print_yaml_list(documents: Iterator[object]) -> None:
+    for count, document in enumerate(documents, 1):
+        before = "apiVersion: v1\nkind: List\nitems:\n" if count == 1 else ""
+        click.echo(before + goyaml.dump([document]), nl=False)
 
 
 def _parse(words: tuple[str, ...]) -> list[lookup.Wanted]:

@@ -84,8 +84,8 @@ def verify(snapshot: Snapshot, keys: BackupKeys) -> Verified:
     )
 
 
-def content_of(revision: Revision, resource: Resource, keys: BackupKeys) -> bytes:
-    protection, plain = keys.opener.open(revision.key, revision.value, keys.providers_of(resource))
+def content_of(key: bytes, value: bytes, resource: Resource, keys: BackupKeys) -> bytes:
+    protection, plain = keys.opener.open(key, value, keys.providers_of(resource))
     if plain is None:
         problem = protection.problem or f"it is under {protection.provider}"
         raise KmsError(f"it cannot be decrypted: {problem}; {objects.backup_fix(protection)}")

@@ -10,7 +10,8 @@ from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.inventory import name_of, resource_finder
 from kmsplugin.tool.etcd.resources import ObjectName, Resource
-from kmsplugin.tool.snapshot.revisions import Revision, Snapshot
+from kmsplugin.tool.snapshot.revisions import Snapshot
+from kmsplugin.tool.snapshot.spool import Spool, Spooled
 
 
 class Wanted(NamedTuple):
@@ -40,13 +41,13 @@ def names(snapshot: Snapshot, spelled: Resource, namespaces: Collection[str], *,
 
 
 def find(
-    snapshot: Snapshot, wanted: Sequence[Wanted], namespace: str | None, *, deleted: bool
-) -> tuple[dict[ObjectName, Revision], list[str]]:
+    snapshot: Snapshot, wanted: Sequence[Wanted], namespace: str | None, spool: Spool, *, deleted: bool
+) -> tuple[dict[ObjectName, Spooled], list[str]]:
     """Also says why anything was not found. `namespace` is None for all, and empty for `default` or none."""
     resource_of, every = resource_finder(snapshot.prefix), set[Resource]()
     names_for = functools.cache(lambda stored: {each.name for each in wanted if layout.may_mean(each.resource, stored)})
     places = (namespace,) if namespace else ("", "default")
-    revisions, seen = dict[ObjectName, Revision](), set[ObjectName]()
+    revisions, seen = dict[ObjectName, Spooled](), set[ObjectName]()
     for each in snapshot.history():
         every.add(resource := resource_of(each.key))
         if (each.current or each.deleted) and (chosen := names_for(resource)):
@@ -59,9 +60,10 @@ def find(
                     each.deleted == deleted
                     and (newest or name.name in chosen)
                     and (namespace is None or name.namespace in places)
+                    and name not in revisions
                 ):
-                    revisions.setdefault(name, each)
-    found, problems = dict[ObjectName, Revision](), list[str]()
+                    revisions[name] = spool.add(each)
+    found, problems = dict[ObjectName, Spooled](), list[str]()
     for spelled, asked in wanted:
         meant = _meanings(spelled, every)
         known = sorted((each for each in seen if each.resource in meant and asked in ("", each.name)), key=str)

@@ -249,3 +249,23 @@ def test_a_tmpdir_that_does_not_exist_is_refused_and_not_passed_over(etcd, folde
     absent = {"TMPDIR": str(folder / "absent")}
     assert "correct TMPDIR" in cli("snapshot", "keys", folder / "backup.gz", env=absent, code=1).stderr
     cli("snapshot", "keys", folder / "backup.db", env=absent)
+
+
+def test_more_objects_than_stay_in_memory_are_printed_whole_and_in_order(daemon, etcd, folder):
+    wrapped, dice = daemon.encrypt(), random.Random(1)
+    secrets = [
+        {
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": f"s{number:02}", "namespace": "default"},
+            "data": {"value": dice.randbytes(300_000).hex()},
+        }
+        for number in range(16)
+    ]
+    for secret in dice.sample(secrets, len(secrets)):
+        etcd.store(f"/registry/secrets/default/{secret['metadata']['name']}", wrapped, json.dumps(secret).encode())
+    etcd.ctl("snapshot", "save", file := folder / "backup.db")
+    printed = daemon.run("snapshot", "get", file, "secrets").stdout
+    assert printed == json.dumps({"apiVersion": "v1", "kind": "List", "items": secrets}, indent=2) + "\n"
+    two = daemon.run("snapshot", "get", file, "secrets", "s00", "s01", "-o", "yaml").stdout
+    assert yaml.load(two, yaml.CSafeLoader) == {"apiVersion": "v1", "kind": "List", "items": secrets[:2]}
