@@ -11,7 +11,7 @@ run: .venv/.run
 	@echo '  grpcurl -plaintext unix://$(CURDIR)/.dev/kms.sock v2.KeyManagementService/Status'
 	@exec $(BIN)/kmsplugin serve --init --config /dev/null --keyring .dev/keyring.json --socket .dev/kms.sock
 
-demo: .venv/.run servers
+demo: .venv/.run
 	@exec scripts/demo
 
 # The tests spend most of their time waiting for servers, so there are more workers than cores.
