@@ -13,6 +13,11 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [list]
+  # The uid by which the evidence names the cluster.
+  - apiGroups: [""]
+    resources: [namespaces]
+    resourceNames: [kube-system]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role

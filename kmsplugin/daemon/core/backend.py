@@ -1,7 +1,7 @@
 """What the daemon needs from the holder of a KEK."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Protocol, runtime_checkable
 
@@ -22,6 +22,7 @@ class Kek:
     id_shows_material: bool = True
     # The recovery key that its keyring carries. One in the config wins over it.
     recovery: PublicKey | None = None
+    algorithm: str = field(default="", compare=False)  # With which it wraps, for reports.
 
 
 @dataclass(frozen=True)

@@ -25,10 +25,11 @@ class KeyReport:
     version: int
     created: datetime | None = None
     active: bool = False
+    algorithm: str = ""
 
     @classmethod
     def of(cls, kek: Kek, active: Kek | None) -> "KeyReport":
-        return cls(kek.id, kek.version, kek.created, active is not None and kek.id == active.id)
+        return cls(kek.id, kek.version, kek.created, active is not None and kek.id == active.id, kek.algorithm)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from kmsplugin.tool.checks.facts import Apiserver, EtcdCluster, Facts
 from kmsplugin.tool.checks.metrics import write_metrics
 from kmsplugin.tool.checks.risks import risks_of
 from kmsplugin.tool.checks.rows import Row, rows_of
+from kmsplugin.tool.checks.summary import ActiveKey, ClusterIdentity
 from kmsplugin.tool.checks.survey import ClusterFlags, Survey
 from kmsplugin.tool.checks.verdicts import causes, encryption, visibility
 from kmsplugin.tool.checks.verdicts.encryption import ALL_ENCRYPTED
@@ -59,8 +60,10 @@ class Evidence:
     time: datetime
     version: str
     host: str
+    cluster: ClusterIdentity
     change: bool  # Whether it is about a proposed change.
     key_id: str | None
+    key: ActiveKey | None
     etcd: list[EtcdCluster]
     apiservers: list[ApiserverEvidence]
     key_ids: dict[str, int]
@@ -157,18 +160,20 @@ def _gather(
             replace(row, offending=row.unopenable, offenders=row.offenders if row.unopenable else []) for row in rows
         ]
     return Evidence(
-        ok,
-        time,
-        __version__,
-        socket.gethostname(),
-        change,
-        facts.here.keys.writes or None,
-        list(facts.storage.clusters),
-        [ApiserverEvidence.of(facts, server) for server in facts.apiservers],
-        dict(sum((Counter(row.key_ids) for row in rows), Counter[str]())),
-        rows,
-        findings,
-        list(map(str, encryption.unmatched(facts))),
+        ok=ok,
+        time=time,
+        version=__version__,
+        host=socket.gethostname(),
+        cluster=ClusterIdentity.of(survey, facts),
+        change=change,
+        key_id=facts.here.keys.writes or None,
+        key=ActiveKey.of(judged.report, facts, time) if isinstance(judged.report, Report) else None,
+        etcd=list(facts.storage.clusters),
+        apiservers=[ApiserverEvidence.of(facts, server) for server in facts.apiservers],
+        key_ids=dict(sum((Counter(row.key_ids) for row in rows), Counter[str]())),
+        resources=rows,
+        findings=findings,
+        unmatched=list(map(str, encryption.unmatched(facts))),
     )
 
 

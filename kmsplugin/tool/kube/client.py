@@ -81,6 +81,7 @@ class Kube:
     def __init__(self, access: KubeAccess) -> None:
         target = kubeconfig.load(access)
         self._cluster, self._origin = target.cluster, target.cluster_origin
+        self.cluster_name = target.cluster_name
         self.server = self._cluster.server.rstrip("/")
         if not is_url(self.server, ("https", "http")):
             raise self._origin.error("server must be a URL such as https://10.0.0.1:6443")

@@ -141,6 +141,7 @@ class Target:
     cluster_origin: EntryOrigin
     user: User = field(repr=False)
     user_origin: EntryOrigin
+    cluster_name: str
 
 
 def load(access: KubeAccess) -> Target:
@@ -167,7 +168,8 @@ def load(access: KubeAccess) -> Target:
         raise origin.error(f"its cluster {quoted(chosen.cluster)} is not among the clusters")
     if (user := first("user", chosen.user)) is None and chosen.user and cluster[0].server.startswith("https:"):
         raise origin.error(f"its user {quoted(chosen.user)} is not among the users")
-    target = Target(*cluster, *(user or (User(), origin)))
+    login, login_origin = user or (User(), origin)
+    target = Target(cluster[0], cluster[1], login, login_origin, chosen.cluster)
     if target.cluster.certificate_authority and target.cluster.certificate_authority_data:
         raise target.cluster_origin.error("it has both certificate-authority and certificate-authority-data")
     if problem := next(_user_problems(target.user), None):

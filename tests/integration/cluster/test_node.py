@@ -53,6 +53,11 @@ def test_on_kubeadm_nodes_no_command_needs_a_flag(new_node):
     assert evidence["host"] == "cp-1" and evidence["etcd"][0]["revision"] > 1 and evidence["etcd"][0]["cluster_id"]
     assert evidence["key_ids"] == {one.plugin.status().key_id: sum(row["objects"] for row in evidence["resources"])}
     assert {each["status"] for each in evidence["findings"]} == {"proven"} and evidence["time"] and evidence["version"]
+    uid = one.kubectl("get", "namespace", "kube-system", "-o", "jsonpath={.metadata.uid}")
+    assert evidence["cluster"] == {"uid": uid, "name": one.kubectl("config", "get-clusters").split()[1]}
+    key = evidence["key"]
+    assert (key["backend"], key["algorithms"]["backend"]) == ("local", "AES-256-GCM") and 0 <= key["age_seconds"] < 900
+    assert key["recovery_covers_all"] == ("+r" in evidence["key_id"])
     assert "0 failures, 0 warnings" in two.run("doctor").stdout
 
     # A rotation on several nodes, as the docs give it.

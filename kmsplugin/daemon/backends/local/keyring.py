@@ -38,7 +38,9 @@ class Entry:
     @cached_property
     def kek(self) -> Kek:
         fingerprint = self.subkey(f"fingerprint/{self.version}")[:8].hex()
-        return Kek(keyid.kek_id("local", self.version, fingerprint), self.version, self.created)
+        return Kek(
+            keyid.kek_id("local", self.version, fingerprint), self.version, self.created, algorithm="AES-256-GCM"
+        )
 
     def subkey(self, purpose: str) -> bytes:
         return aead.expand(self.material, f"kmsplugin/v1/local/{purpose}")

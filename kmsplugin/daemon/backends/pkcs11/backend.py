@@ -80,7 +80,8 @@ class Pkcs11Backend:
         kek_id = keyid.kek_id(self.name, key.version, key.fingerprint)
         aes = key.key_type == "aes"
         shows_material = not aes or self._config.fingerprint == "ecb"
-        return Kek(kek_id, key.version, created, derivable=aes, id_shows_material=shows_material)
+        algorithm = "AES-GCM" if aes else "RSA-OAEP"
+        return Kek(kek_id, key.version, created, derivable=aes, id_shows_material=shows_material, algorithm=algorithm)
 
 
 def _handle(kek: Kek) -> tuple[int, str]:

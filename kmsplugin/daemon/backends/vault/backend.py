@@ -274,7 +274,8 @@ class VaultBackend:
             version, seconds = int(number), made if isinstance(made, int) else int(made.creation_time.timestamp())
             fingerprint = keyid.fingerprint("vault", f"{self._key}\0{version}\0{seconds}".encode())
             kek_id, created = keyid.kek_id(self.name, version, fingerprint), datetime.fromtimestamp(seconds, UTC)
-            keks.append(Kek(kek_id, version, created, derivable=version >= key.min_encryption_version))
+            derivable = version >= key.min_encryption_version
+            keks.append(Kek(kek_id, version, created, derivable=derivable, algorithm=key.type))
         return tuple(sorted(keks, key=lambda kek: kek.version))
 
     def _data(self, reply: Reply, endpoint: str, shape: type[T], verb: str = "update") -> T:
