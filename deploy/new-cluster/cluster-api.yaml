@@ -1,4 +1,4 @@
-# A control plane whose machine image has the kmsplugin package. docs/cluster-api.md has the steps.
+# A control plane whose machine image has the kmsplugin package. docs/installers.md#cluster-api has the steps.
 apiVersion: controlplane.cluster.x-k8s.io/v1beta2
 kind: KubeadmControlPlane
 metadata:

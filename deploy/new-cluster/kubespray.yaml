@@ -1,4 +1,4 @@
-# For the inventory's group_vars/k8s_cluster. docs/kubespray.md has the steps.
+# For the inventory's group_vars/k8s_cluster. docs/installers.md#kubespray has the steps.
 kube_encrypt_secret_data: false  # This turns off Kubespray's own key, and its own flag.
 kube_kubeadm_apiserver_extra_args:
   encryption-provider-config: /etc/kubernetes/enc/encryption.yaml

@@ -1,4 +1,4 @@
-# Documents for the control plane's machine config, in Talos 1.14 or later. docs/talos.md has the steps.
+# Documents for the control plane's machine config, in Talos 1.14 or later. docs/installers.md#talos has the steps.
 apiVersion: v1alpha1
 kind: KubeEtcdEncryptionConfig
 config:

@@ -46,14 +46,14 @@ def instructions_for(settings: ApiserverSettings, change: FlagChanges, daemon: S
         return (
             "Kubespray makes the manifest anew from its inventory. Once every control-plane node has its "
             f"{file}, merge these lines into group_vars/k8s_cluster, and run upgrade-cluster.yml; "
-            f"see docs/kubespray.md:\n{goyaml.dump(inventory).rstrip()}"
+            f"see docs/installers.md#kubespray:\n{goyaml.dump(inventory).rstrip()}"
         )
     if settings.maker == "cluster-api":
         listed = [{"name": name, "value": value} for name, value in arguments.items()]
         server = {"clusterConfiguration": {"apiServer": {"extraArgs": listed, "extraVolumes": volumes_needed}}}
         return (
             "Cluster API replaces machines and rewrites kubeadm-config at each rollout, which would undo an edit here. "
-            f"Each new machine needs kmsplugin, its key and a copy of {file}; see docs/cluster-api.md. "
+            f"Each new machine needs kmsplugin, its key and a copy of {file}; see docs/installers.md#cluster-api. "
             "Give it those, and merge these lines into the KubeadmControlPlane's "
             f"spec.kubeadmConfigSpec:\n{goyaml.dump(server).rstrip()}"
         )
@@ -62,7 +62,7 @@ def instructions_for(settings: ApiserverSettings, change: FlagChanges, daemon: S
     if settings.maker == "kops":
         return (
             "kOps makes the manifest anew at each boot, so give the apiserver this through kOps, "
-            "as docs/kops.md shows. "
+            "as docs/installers.md#kops shows. "
             f"In the manifest, the flags belong after the path of kube-apiserver:{text}"
         )
     return f"give the apiserver this, beside what {settings.source} has, and restart it:{text}"

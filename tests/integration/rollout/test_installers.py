@@ -59,7 +59,7 @@ def in_a_shell(spec, container):
 def test_a_wrapped_apiserver_is_read_and_never_edited_and_the_printed_flags_work(cluster, wrap):
     node = start(cluster, wrap)
     before, advice = node.manifest.read_text(), needs(node, *HURRY)[1]
-    assert node.manifest.read_text() == before and ("docs/kops.md" in advice) == (wrap is as_kops_does)
+    assert node.manifest.read_text() == before and ("docs/installers.md#kops" in advice) == (wrap is as_kops_does)
 
     def apply(spec, container):
         for number, line in enumerate(printed_lines(advice).splitlines()):
@@ -191,6 +191,25 @@ def test_k3s_and_rke2_go_from_their_own_key_to_kmsplugin_and_a_server_joins(clus
 
     drop_in.unlink()
     assert "encryption-config.json" in node.run("check", code=1).stdout
+
+
+@pytest.mark.rollout
+def test_under_k3s_the_flags_win_over_what_its_files_suggest(cluster):
+    """As when k3s has its datastore and its apiserver's flags on a command line, which it hides."""
+    server = Rancher(node := cluster.prepare(), "k3s")
+    cluster.start_daemon(node)
+    (file := node.folder / "own.yaml").write_text(node.run("encryption-config").stdout)
+    config = server.config / "config.yaml"
+    plain = config.read_text()
+    config.write_text(plain.replace("v=1", f"encryption-provider-config={file}"))
+    server.start_store()
+    server.restart()
+    node.kubectl("create", "secret", "generic", "one")
+    config.write_text(plain + "datastore-endpoint: http://127.0.0.1:9\n")
+    flags = ("--etcd", f"unix://{server.server}/kine.sock", "--encryption-config", file)
+    node.run("check", code=1)
+    # An etcd that only a flag names is trusted once the apiserver has counted its objects, which takes up to a minute.
+    wait_until(lambda: node.run("check", *flags, code=None).returncode == 0, seconds=180, pause=10)
 
 
 @pytest.mark.parametrize(
