@@ -109,7 +109,7 @@ class ActiveBackends:
 def _log_key_changes(backend: str, before: BackendState, after: BackendState) -> None:
     extra = {"backend": backend}
     if lost := sorted(after.lost - before.lost):
-        log.error(lost_keys(backend, lost), extra={**extra, "event": "keys_lost", "key_ids": lost})
+        log.error(lost_keys(backend, lost, after), extra={**extra, "event": "keys_lost", "key_ids": lost})
     elif gone := sorted(before.keks.keys() - after.keks.keys()):
         log.info("old keys were retired", extra={**extra, "event": "keys_retired", "key_ids": gone})
     elif before.candidate and after.candidate and after.candidate.version < before.candidate.version:

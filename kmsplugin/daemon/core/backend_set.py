@@ -69,7 +69,7 @@ class BackendSet:
             if state.credential_warning:
                 yield Notice(f"{monitor.name}: {state.credential_warning}", Code.SECRET_ID_RUNNING_OUT)
             if state.lost:
-                yield Notice(lost_keys(monitor.name, sorted(state.lost)), Code.KEY_LOST)
+                yield Notice(lost_keys(monitor.name, sorted(state.lost), state), Code.KEY_LOST)
             for kek_id in sorted(state.replaced):
                 yield Notice(replaced_key(kek_id), Code.KEY_REPLACED)
         if conflict := self.conflict():

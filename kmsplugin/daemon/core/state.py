@@ -197,11 +197,10 @@ def _is_earlier(listing: Listing, state: BackendState) -> bool:
     return theirs.id in state.keks or all(kek.version > theirs.version for kek in state.keks.values())
 
 
-def lost_keys(backend: str, ids: list[str]) -> str:
-    return (
-        f"{backend} no longer has {', '.join(ids)}; restore what was lost, "
-        "or run `kmsplugin reencrypt` before any apiserver restarts"
-    )
+def lost_keys(backend: str, ids: list[str], state: BackendState) -> str:
+    """With no key left to write with, a rewrite alone cannot save anything."""
+    rescue = "run `kmsplugin reencrypt`" if state.candidate else "move to a new key with `kmsplugin migrate`"
+    return f"{backend} no longer has {', '.join(ids)}; restore what was lost, or {rescue} before any apiserver restarts"
 
 
 def replaced_key(kek_id: str) -> str:

@@ -12,7 +12,7 @@ from kmsplugin.daemon.core.backend import Kek, Listing
 from kmsplugin.daemon.core.calls import Deadline
 from kmsplugin.daemon.core.policy import Hooks, Policy
 from kmsplugin.daemon.core.service import KeyService
-from kmsplugin.daemon.errors import BadCiphertext, Unavailable, UnknownKey
+from kmsplugin.daemon.errors import BadCiphertext, NoWritingKey, Unavailable, UnknownKey
 from kmsplugin.daemon.formats import aead
 from kmsplugin.daemon.formats.recovery import PrivateKey
 
@@ -35,7 +35,7 @@ class Device:
 
     def list_keys(self):
         self._count("list")
-        return Listing(tuple(self.keys), list(self.keys)[-1])
+        return Listing(tuple(self.keys), list(self.keys)[-1] if self.keys else NoWritingKey("no such key"))
 
     def wrap(self, kek, plaintext, aad):
         self._count("wrap")
@@ -135,6 +135,15 @@ def test_a_key_from_a_rotation_elsewhere_is_found_without_waiting_for_a_refresh(
     behind = start()
     behind.device.rotate()
     assert behind.decrypt(start().encrypt()) == DEK
+
+
+def test_a_rewrite_is_advised_only_while_a_key_is_left_to_write_with(start):
+    service = start()
+    service.device.rotate()
+    service.refresh()
+    for command in ("reencrypt", "migrate"):
+        service.device.keys.popitem()
+        assert f"`kmsplugin {command}`" in service.refresh().warnings[0]
 
 
 def test_a_key_that_is_lost_leaves_the_cache_and_is_reported_until_it_is_back(start):
