@@ -66,6 +66,8 @@ class KubeadmNode:
         self.manifest = self.etc / "manifests/kube-apiserver.yaml"
         self.processes, self.first, self.oldest = {}, first or self, oldest
         self.restarts, self.refuses, self._ended, self._watcher = 0, None, threading.Event(), None
+        self.started_for = 0  # The number of the last of those restarts whose apiserver has been started.
+        self._starting = threading.Lock()
         self.wrapper = []  # A command that each pod is started through.
         self.lib, self.memory = folder / "lib", MemoryFolder()
         for each in (self.etc / "enc", self.etc.with_name("kmsplugin"), self.lib / "kmsplugin"):
@@ -133,6 +135,7 @@ class KubeadmNode:
                     self.processes["kube-apiserver"].kill()
                     if not (self.refuses and self.refuses in text):
                         self.start_pod("kube-apiserver", wait=False)
+                    self.started_for = self.restarts
 
         self._watcher = threading.Thread(target=watch, args=[self.manifest.read_text()])
         self._watcher.start()
@@ -183,13 +186,15 @@ class KubeadmNode:
             # The etcd here is older than kubeadm's, and lacks two of its flags.
             flags = [flag for flag in flags if not flag.startswith(("--feature-gates", "--watch-progress"))]
             flags.append("--unsafe-no-fsync")
-        if name in self.processes:
-            self.processes[name].kill_with_children()
         if program == "/go-runner":
             program, flags = "kube-log-runner", [flag.removeprefix("/usr/local/bin/") for flag in flags]
         program = tool(program) if name == "etcd" else self._tool(program)
         env = {"GOGC": "400", "PATH": f"{os.environ['PATH']}:{Path(self._tool('kube-apiserver')).parent}"}
-        self.processes[name] = Process([*self.inside, *self.wrapper, program, *flags], self.folder / f"{name}.log", env)
+        with self._starting:
+            if name in self.processes:
+                self.processes[name].kill_with_children()
+            command = [*self.inside, *self.wrapper, program, *flags]
+            self.processes[name] = Process(command, self.folder / f"{name}.log", env)
         if name != "etcd" and wait:
             self.processes[name].wait_until(self.ready, "the apiserver was ready", seconds=120, pause=0.5)
 
