@@ -13,11 +13,13 @@ from bench.daemon import DaemonBench
 from bench.many import ManyBench
 from bench.measure import Scores
 from bench.scan import ScanBench
+from bench.startup import StartupBench
 from tests.harness.processes import ROOT
 
-PARTS: dict[str, type[DaemonBench | ManyBench | ClusterBench | ScanBench]] = {
+PARTS: dict[str, type[DaemonBench | ManyBench | ClusterBench | ScanBench | StartupBench]] = {
     "daemon": DaemonBench,
     "many": ManyBench,
+    "startup": StartupBench,
     "cluster": ClusterBench,
     "scan": ScanBench,
 }
