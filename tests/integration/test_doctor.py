@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+
+from tests.harness.cluster import follow
 from tests.harness.plugin import cli
 from tests.harness.vault import TransitKey
 
@@ -74,3 +77,20 @@ def test_it_finds_a_tokens_risky_settings(plugin, softhsm):
 
 def test_a_missing_config_is_a_finding(folder):
     assert "cannot read config" in cli("doctor", "--config", folder / "absent", code=1).stdout
+
+
+@pytest.mark.parametrize("first", ["vault", "another keyring"])
+def test_its_advice_restores_a_keyring_that_is_not_the_first_backend(daemon, transit, etcd, folder, first):
+    """As in the middle of a migration."""
+    etcd.store("/registry/secrets/default/one", daemon.encrypt())
+    other = transit.backend() if first == "vault" else {"type": "local", "keyring": folder / "new.json"}
+    if first != "vault":
+        daemon.run("key", "init", "--no-recovery-key", "--keyring", other["keyring"])
+    daemon.configure(other, daemon.local).kill()
+    number = () if first == "vault" else ("--backend", "2")
+    (backup := folder / "backup").write_text(daemon.run("key", "export", *number).stdout)
+    daemon.keyring.unlink()
+    cause = daemon.json("doctor", *etcd.flags, code=1)["findings"][0]
+    follow(cause["mend"], "key import", config=daemon.config, fill={"BACKUP": backup})
+    assert daemon.start().json("status")["state"] == "ok"
+    daemon.run("key", "import", backup, *number)

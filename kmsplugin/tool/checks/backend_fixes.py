@@ -39,8 +39,8 @@ def _for_keyring(config: LocalConfig, code: Code) -> str:
             return f"give it to the daemon's user: `chown kmsplugin: {keyring} && chmod 600 {keyring}`"
         case Code.KEYRING_DAMAGED:
             return (
-                f"run `mv --backup=numbered {keyring} {aside} && kmsplugin key import BACKUP`, with a backup of the "
-                "keyring or another node's `kmsplugin key export`"
+                f"run `mv --backup=numbered {keyring} {aside} && kmsplugin key import --keyring {keyring} BACKUP`, "
+                "with a backup of the keyring or another node's `kmsplugin key export`"
             )
     return ""
 

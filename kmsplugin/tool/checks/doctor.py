@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -81,8 +82,9 @@ def _with_cause_first(found: list[Finding], facts: Facts, config: Config, plugin
         in_use = any(group.protection.ours for group in facts.groups)
         if not in_use and not failures(objects.open_here(facts)):
             return found  # Not being encrypted yet is no fault here.
-    # A daemon that is down does not say where its keyring is.
-    keyring = next((str(each.keyring) for each in config.backend if isinstance(each, LocalConfig)), "")
+    # A daemon that is down does not say where its keyring is. Of several, the advice is about one that is missing.
+    keyrings = [str(each.keyring) for each in config.backend if isinstance(each, LocalConfig)]
+    keyring = min(keyrings, key=os.path.lexists, default="")
     here = dataclasses.replace(facts.here, keys=dataclasses.replace(facts.here.keys, keyring=keyring))
     return causes.explained(dataclasses.replace(facts, here=here), found, plugin)
 

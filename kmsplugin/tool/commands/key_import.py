@@ -13,8 +13,8 @@ from kmsplugin.daemon.files import read_bytes, read_standard_input
 from kmsplugin.daemon.options import FILE, with_config
 from kmsplugin.tool.actions.key_guards import refuse_to_displace
 from kmsplugin.tool.client import ask_to_refresh
-from kmsplugin.tool.commands.options import backend_option, command, json_option, recovery_keys_option
-from kmsplugin.tool.keys.opening import keyring_admin
+from kmsplugin.tool.commands.options import command, json_option, keyring_backend_option, recovery_keys_option
+from kmsplugin.tool.keys.opening import first_keyring, keyring_admin
 from kmsplugin.tool.output import print_json, say, tell
 from kmsplugin.tool.wording import counted
 
@@ -24,7 +24,7 @@ from kmsplugin.tool.wording import counted
 @click.option("--tpm", is_flag=True, help="If this node has no keyring yet, seal the new one to its TPM.")
 @recovery_keys_option("Use this recovery key to open a keyring that another TPM sealed.")
 @click.option("--retired", is_flag=True, help="Also bring back keys that this node has retired.")
-@backend_option
+@keyring_backend_option
 @json_option
 @with_config
 def key_import(
@@ -33,7 +33,7 @@ def key_import(
     tpm: bool,
     recovery_keys: tuple[Path, ...],
     retired: bool,
-    number: int,
+    number: int | None,
     as_json: bool,
 ) -> None:
     """Add the keys from FILE or standard input to the local keyring.
@@ -42,6 +42,7 @@ def key_import(
     `kmsplugin key activate`.
     """
     config = source.load()
+    number = number or first_keyring(config)
     data, origin = _read(file)
     merged, sealed = keyring_admin(config, number, recovery_keys).import_keys(
         data, origin, seal=tpm, with_retired=retired, confirm=partial(refuse_to_displace, config, number)

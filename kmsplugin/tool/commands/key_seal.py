@@ -9,8 +9,8 @@ from kmsplugin.daemon.core.report import Report
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.options import with_config
 from kmsplugin.tool.client import ask_to_refresh
-from kmsplugin.tool.commands.options import backend_option, command, json_option, recovery_keys_option
-from kmsplugin.tool.keys.opening import keyring_admin
+from kmsplugin.tool.commands.options import command, json_option, keyring_backend_option, recovery_keys_option
+from kmsplugin.tool.keys.opening import first_keyring, keyring_admin
 from kmsplugin.tool.output import print_json, say, tell
 
 _DAEMON_TIMEOUT = 5.0
@@ -18,16 +18,17 @@ _DAEMON_TIMEOUT = 5.0
 
 @command("kmsplugin key seal")
 @recovery_keys_option("Use this recovery key to open a keyring that another TPM sealed.")
-@backend_option
+@keyring_backend_option
 @json_option
 @with_config
-def key_seal(source: ConfigSource, recovery_keys: tuple[Path, ...], number: int, as_json: bool) -> None:
+def key_seal(source: ConfigSource, recovery_keys: tuple[Path, ...], number: int | None, as_json: bool) -> None:
     """Encrypt the local keyring with this machine's TPM.
 
     The keyring and its archive are also encrypted to recovery_public_key, in case the TPM is lost. Key ids do not
     change. Run it again after you change the recovery key, or with --recovery-key after you replace the TPM.
     """
     config = source.load()
+    number = number or first_keyring(config)
     admin, before = keyring_admin(config, number, recovery_keys), ask_to_refresh(config.address)
     working = {each.name for each in before.backends if each.state == "ok"} if isinstance(before, Report) else set()
     sealed = admin.seal(lambda: _confirm_with_daemon(config.address, working))

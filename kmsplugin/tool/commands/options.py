@@ -141,6 +141,13 @@ backend_option = click.option(
     metavar="N",
     help="Use the Nth backend of the config. The first one encrypts new data.",
 )
+keyring_backend_option = click.option(
+    "--backend",
+    "number",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Use the Nth backend of the config. Default: the first that is a local keyring.",
+)
 token_option = file_option("--token-file", help="A Vault token to use instead of the daemon's login.")
 namespaces_option = click.option(
     "--namespace", "-n", "namespaces", type=NAMESPACE, multiple=True, help="Only this namespace. Can be repeated."

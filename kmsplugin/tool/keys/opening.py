@@ -87,6 +87,11 @@ def opened_admin(config: Config, token_file: Path | None, number: int = 1) -> co
     return contextlib.closing(open_admin(backend, rejected_pins(config), config.recovery))
 
 
+def first_keyring(config: Config) -> int:
+    """Its number among the backends. It is not the first during a migration, and may need repair just then."""
+    return next((number for number, each in enumerate(config.backend, 1) if isinstance(each, LocalConfig)), 1)
+
+
 def keyring_admin(config: Config, number: int, recovery_key_files: Sequence[Path] = ()) -> LocalAdmin:
     """Opens one backend for a command that only a local keyring supports."""
     backend = backend_at(config, number)

@@ -12,7 +12,6 @@ from kmsplugin.tool.etcd.opening import Protection
 from kmsplugin.tool.etcd.values import IDENTITY, KMS_V2
 
 _THEN_LOAD = "Then restart this node's apiserver, unless it reloads the file by itself"
-IMPORT = "`kmsplugin key import BACKUP`, with a backup of the keyring or another node's `kmsplugin key export`"
 
 
 def how_to_add_provider(facts: Facts, group: ObjectGroup) -> str:
@@ -58,9 +57,17 @@ def if_key_is_gone(facts: Facts, code: Code, protection: Protection) -> str | No
         return f"restore that key from the backend's own backup. A new key opens nothing. {_recover(protection, make)}"
     if code is Code.KEYRING_MISSING:
         if facts.here.keys.writes:
-            return f"run {IMPORT}. If there is no copy, follow docs/migration.md#a-deleted-keyring"
-        return f"run {IMPORT}. A new keyring opens nothing. {_recover(protection, 'kmsplugin key init --force')}"
+            return f"run {_import(facts)}. If there is no copy, follow docs/migration.md#a-deleted-keyring"
+        recover = _recover(protection, "kmsplugin key init --force")
+        return f"run {_import(facts)}. A new keyring opens nothing. {recover}"
     return None
+
+
+def _import(facts: Facts) -> str:
+    """It names the keyring, since a config has two during a move from one to another."""
+    named = ["--keyring", facts.here.keys.keyring] if facts.here.keys.keyring else []
+    command = shlex.join(["kmsplugin", "key", "import", *named, "BACKUP"])
+    return f"`{command}`, with a backup of the keyring or another node's `kmsplugin key export`"
 
 
 def how_to_get_key(facts: Facts, protection: Protection) -> str:
@@ -87,7 +94,7 @@ def how_to_get_key(facts: Facts, protection: Protection) -> str:
         archive = Path(keys.keyring).with_stem(f"{Path(keys.keyring).stem}.archive")
         fix = f"that key was retired, so run `kmsplugin migrate --keyring {shlex.quote(str(archive))}`"
     else:
-        fix = f"this node's keyring is older than the cluster's, so run {IMPORT}"
+        fix = f"this node's keyring is older than the cluster's, so run {_import(facts)}"
     return f"{fix}. {_recover(protection)}"
 
 
