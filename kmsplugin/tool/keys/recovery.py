@@ -96,7 +96,8 @@ def _create(contents: Mapping[Path, bytes]) -> None:
     try:
         with atomic.locked_folder(path.parent):
             if existing := list(filter(os.path.lexists, contents)):
-                raise FileExistsError(existing[0])
+                path = existing[0]
+                raise FileExistsError
             for path, data in contents.items():
                 atomic.create_file(path, data)
                 made.append(path)
