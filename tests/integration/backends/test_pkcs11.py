@@ -107,7 +107,7 @@ def test_a_tpm_serves_with_a_key_from_the_vendors_tool(plugin, tpm):
 
 @pytest.mark.parametrize("convention", ["overwritten", "appended"])
 def test_a_token_may_make_the_iv_but_a_zero_iv_is_never_stored(plugin, shim, convention):
-    plugin.configure(shim.backend(gcm_iv=convention)).run("key", "init")
+    assert "cannot use it" in plugin.configure(shim.backend(gcm_iv=convention)).run("key", "init", code=1).stderr
     assert f'gcm_iv = "{convention}"' in healthz(plugin)
     shim.stage(convention)
     plugin.wait_for(lambda status: status.healthz == "ok")

@@ -135,7 +135,7 @@ def test_a_rotation_names_what_it_left_and_a_restored_node_is_not_told_to_go_bac
     (plugin.folder / "keyring.recovery.pem").unlink()
     (node,) = new_cluster(1, lambda plugin: config_for(plugin, *BOTH), backend=plugin.local)
     node.api.add_secret("one")
-    done = node.run("rotate-keys").stdout
+    done = node.run("rotate-keys", "--resource", "secrets").stdout
     assert "possibly still under an old key: configmaps." in done
     node.follow(done, "reencrypt --all")
     node.check()

@@ -13,6 +13,7 @@ from tests.harness.processes import ROOT
 from tests.harness.vault import TransitKey
 
 FILES = {path.stem: json.loads(path.read_text()) for path in (ROOT / "tests/vectors").glob("*.json")}
+del FILES["rotation"]  # It holds records and no ciphertext, and has a unit test of its own.
 RECOVERY, POST_QUANTUM, SHARES, SEALED, _ = map(FILES.pop, ("recovery", "post-quantum", "shares", "sealed", "lease"))
 KEYRING_V2 = FILES.pop("keyring-v2")
 KEKS = {
