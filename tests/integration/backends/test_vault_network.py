@@ -19,6 +19,8 @@ from tests.harness.vault import TransitKey
 from tests.integration.backends.conftest import MOVED
 from tests.integration.backends.test_vault_login import approle
 
+pytestmark = pytest.mark.slow
+
 
 def vault_command_works(transit, address, *flags):
     env = {"VAULT_ADDR": address, "VAULT_TOKEN": transit.token(), "VAULT_MAX_RETRIES": "0", "NO_PROXY": "*"}
@@ -60,7 +62,6 @@ def test_connections_that_a_firewall_has_forgotten_fail_no_call(plugin, transit,
     assert plugin.encrypt(timeout=3).key_id
 
 
-@pytest.mark.slow
 def test_no_connection_lies_idle_for_a_minute(plugin, transit, relay):
     plugin.configure(transit.backend(address=relay.url), cache={"size": 0}, refresh_interval=None).start()
     decrypts, relay.round_trip = burst(plugin, 16), 0.1

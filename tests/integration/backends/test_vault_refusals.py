@@ -14,6 +14,7 @@ from tests.integration.backends.test_vault_login import approle, cert, jwt, user
 from tests.integration.backends.test_vault_spending import log_in, role_of
 from tests.integration.cluster.test_apiserver import config_for
 
+pytestmark = pytest.mark.slow
 ELSEWHERE = "192.0.2.0/24"
 
 

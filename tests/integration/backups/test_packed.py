@@ -28,6 +28,7 @@ from tests.integration.backups.test_files import backup, current, problem, zippe
 from tests.integration.backups.test_restore import shell
 from tests.integration.cluster.test_apiserver import config_for
 
+pytestmark = pytest.mark.slow
 PACKINGS = [
     "gzip -c backup",
     "zstd -c backup",
@@ -198,7 +199,6 @@ def test_no_copy_of_a_backup_has_a_name_while_it_is_read_or_after_a_hangup(kine,
     assert not list(scratch.iterdir())
 
 
-@pytest.mark.slow
 def test_a_namespace_comes_back_in_one_command_and_a_backup_is_judged_by_the_file(daemon, etcd, new_apiserver, folder):
     api, names = new_apiserver(config_for(daemon)), [f"s{number}" for number in range(40)]
     api.add_namespace("shop")

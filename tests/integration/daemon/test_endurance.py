@@ -17,6 +17,8 @@ import pytest
 from tests.harness.plugin import COMMAND, DEK, decrypt_request, refusal
 from tests.harness.processes import ROOT, Process, free_port, wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def serve(plugin):
