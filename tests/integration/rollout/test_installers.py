@@ -219,7 +219,9 @@ def test_a_new_cluster_by_its_page_is_proven_with_no_enable(cluster, name):
     node = cluster.prepare()
     server = None if name == "kubeadm" else Rancher(node, name, old_file() if name == "rke2" else None)
     cluster.start_daemon(node)
-    steps = re.search(r"## A new cluster.*?```sh\n(.*?)```", (ROOT / f"docs/{name}.md").read_text(), re.DOTALL)[1]
+    page = (ROOT / "docs" / ("kubeadm.md" if name == "kubeadm" else "k3s.md")).read_text()
+    blocks = re.findall(r"```sh\n(.*?)```", page.partition("## A new cluster")[2], re.DOTALL)
+    steps = blocks[1 if name == "rke2" else 0]
     node.follow(f"`{steps}`", "install", fill={"/usr/share/doc/kmsplugin": ROOT}, prelude="systemctl() { :; }")
     if server:
         server.start_store()
