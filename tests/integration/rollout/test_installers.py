@@ -207,9 +207,12 @@ def test_under_k3s_the_flags_win_over_what_its_files_suggest(cluster):
     node.kubectl("create", "secret", "generic", "one")
     config.write_text(plain + "datastore-endpoint: http://127.0.0.1:9\n")
     flags = ("--etcd", f"unix://{server.server}/kine.sock", "--encryption-config", file)
-    node.run("check", code=1)
-    # An etcd that only a flag names is trusted once the apiserver has counted its objects, which takes up to a minute.
-    wait_until(lambda: node.run("check", *flags, code=None).returncode == 0, seconds=180, pause=10)
+    assert "127.0.0.1:9" in node.run("check", code=1).stderr
+    wait_until(lambda: node.name in node.kubectl("get", "lease", "-n", "kube-system", "--show-labels"))
+    said = node.run("check", *flags, code=None).stdout
+    assert "proven    everything that should be encrypted" in said and "127.0.0.1:9" not in said
+    # Only the apiserver's counts could show that there is no second etcd, and on etcd 3.4 they fail.
+    assert all("may have another etcd" in line for line in re.findall(r"^(?:failed|unproven) .*", said, re.MULTILINE))
 
 
 @pytest.mark.parametrize(
