@@ -8,6 +8,8 @@
   become: true
   gather_facts: false
   any_errors_fatal: true
+  vars:
+    ansible_pipelining: true
   tasks:
     - name: Rotate, until the whole cluster is done
       ansible.builtin.command: kmsplugin rotate-keys
