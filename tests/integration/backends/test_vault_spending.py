@@ -144,10 +144,10 @@ def test_no_call_waits_for_a_slow_renewal(plugin, transit, front, folder):
 @pytest.mark.slow
 def test_no_call_fails_when_tokens_have_few_uses(plugin, transit, folder, uses):
     auth = approle(transit, folder, token_num_uses=uses)
-    plugin.configure(transit.backend(auth=auth, timeout="100s"), cache={"size": 0}, refresh_interval="1h").start()
+    plugin.configure(transit.backend(auth=auth, timeout="20s"), cache={"size": 0}, refresh_interval="1h").start()
     encrypt = kms_pb2.EncryptRequest(plaintext=DEK)
-    wrapped = [call.result() for call in [plugin.stub.Encrypt.future(encrypt, timeout=120) for _ in range(200)]]
-    calls = [plugin.stub.Decrypt.future(decrypt_request(each), timeout=120) for each in wrapped]
+    wrapped = [call.result() for call in [plugin.stub.Encrypt.future(encrypt, timeout=30) for _ in range(200)]]
+    calls = [plugin.stub.Decrypt.future(decrypt_request(each), timeout=30) for each in wrapped]
     assert [call.result().plaintext for call in calls] == [DEK] * 200
 
 

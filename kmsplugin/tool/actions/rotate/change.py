@@ -122,6 +122,7 @@ class Rotation:
             self._request.chosen,
             due=old_enough and key_id == self._first_key_id,
             timer=self._max_age is not None,
+            dry_run=self._request.dry_run,
             own_keyring=self._admin.copied_by_hand,
             added=self.added,
         )

@@ -37,6 +37,7 @@ class RotationState:
     # Whether the active key is to be replaced. One that was added after this command began never is.
     due: bool
     timer: bool = False  # Whether --if-older-than was given.
+    dry_run: bool = False
     own_keyring: bool = False  # Whether the key is in a keyring of this node's, and not in a backend for all.
     added: Kek | None = None  # By this run.
     trial: Trial | None = None
@@ -76,7 +77,8 @@ def choose(now: RotationState) -> Step[Action]:
     if now.due:
         return _unless_objected_to(now, "nothing was changed", Do(AddKey(), ROTATING))
     step = _finish_rewrite(now)
-    if isinstance(step, Done) and now.timer:
+    # A dry run ends before the rewrite, so it makes the proof that would follow it.
+    if now.timer and (isinstance(step, Done) or (now.dry_run and isinstance(step, Do))):
         return _unless_objected_to(now, "the rotation would fail when it is due", step)
     return step
 
