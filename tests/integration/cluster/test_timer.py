@@ -53,7 +53,9 @@ def test_two_nodes_rotate_once_under_their_own_login_and_follow_vaults_own_rotat
 
     # Due for both at the start, and no longer for the one that has to wait for its turn.
     with ThreadPoolExecutor() as pool:
-        assert sorted(pool.map(timer, nodes)) == [(False, 0), (True, 1)] and newest() == 2
+        rotated, rewritten = zip(*pool.map(timer, nodes), strict=True)
+    # Either may be the first to get the turn for the rewrite.
+    assert sorted(rotated) == [False, True] and sum(rewritten) == 1 and newest() == 2
 
     transit.rotate()
     assert timer(two) == (False, 1) and newest() == 3
