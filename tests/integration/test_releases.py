@@ -110,6 +110,9 @@ def test_a_node_with_the_last_release_is_named_and_nothing_encrypts_with_a_new_k
     flags = ("--config", old.plugin.config, *old.reach)
     assert subprocess.run([command_of("83d3624"), "rotate-keys", *flags], capture_output=True).returncode == 1
     assert [node.plugin.keyring.read_bytes() for node in nodes] == before
+    # The first runs only leave each node's record.
+    subprocess.run([command_of("83d3624"), "check", *flags], capture_output=True)
+    two.check(code=None)
     for node in (one, two):
         node.check()
     run(command_of("83d3624"), "check", *flags)
