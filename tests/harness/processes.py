@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -140,3 +141,20 @@ def _thread_stats():
 def _runs_in_group(stat, group):
     state, _, its_group = stat.rpartition(")")[2].split()[:3]
     return int(its_group) == group and state not in "ZX"
+
+
+@contextlib.contextmanager
+def repeating(work, pause):
+    """Calls `work` again and again on another thread, until the block ends."""
+    done = threading.Event()
+
+    def repeat():
+        while not done.wait(pause):
+            work()
+
+    (thread := threading.Thread(target=repeat)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()

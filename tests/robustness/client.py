@@ -7,6 +7,8 @@ import threading
 
 import requests
 
+from tests.harness.processes import repeating
+
 MARK = "a-value-that-must-not-be-lost"
 
 
@@ -21,21 +23,12 @@ class Client:
         self._nodes, self._session, self._written = nodes, session, 0
         self._restarts = {node: node.restarts for node in nodes}
 
-    @contextlib.contextmanager
     def running(self):
-        done = threading.Event()
+        def take_a_turn():
+            with self.turn:
+                self._write_and_read()
 
-        def work():
-            while not done.wait(1):
-                with self.turn:
-                    self._write_and_read()
-
-        (thread := threading.Thread(target=work)).start()
-        try:
-            yield
-        finally:
-            done.set()
-            thread.join()
+        return repeating(take_a_turn, pause=1)
 
     def write(self, node):
         """Returns the new Secret's name, if the apiserver has acknowledged it."""

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import re
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +13,7 @@ from kmsplugin.tool.actions.migrate.configs import ConfigFiles
 from tests.harness.cluster import follow
 from tests.harness.kube import SECRETS, contents
 from tests.harness.plugin import COMMAND, cli
-from tests.harness.processes import Process, free_port, require_root, tool
+from tests.harness.processes import Process, free_port, repeating, require_root, tool
 from tests.integration.cluster.test_apiserver import config_for
 from tests.integration.rollout.test_enable import kill_once
 
@@ -40,20 +39,15 @@ def assert_survives_restarts(node, *names):
 @contextlib.contextmanager
 def traffic(node):
     """Writes and lists Secrets all the while. No request may fail."""
-    done, replies = threading.Event(), []
+    replies = []
 
-    def work():
-        while not done.wait(0.3):
-            secret = {"metadata": {"generateName": "load-"}}
-            replies.append(node.api.request("POST", SECRETS.format("default"), secret))
-            replies.append(node.api.request("GET", SECRETS.format("default")))
+    def write_and_list():
+        secret = {"metadata": {"generateName": "load-"}}
+        replies.append(node.api.request("POST", SECRETS.format("default"), secret))
+        replies.append(node.api.request("GET", SECRETS.format("default")))
 
-    (thread := threading.Thread(target=work)).start()
-    try:
+    with repeating(write_and_list, pause=0.3):
         yield
-    finally:
-        done.set()
-        thread.join()
     assert replies and [reply.text for reply in replies if not reply.ok] == []
 
 
