@@ -13,8 +13,8 @@ from tests.harness.processes import ROOT
 from tests.harness.vault import TransitKey
 
 FILES = {path.stem: json.loads(path.read_text()) for path in (ROOT / "tests/vectors").glob("*.json")}
-del FILES["rotation"]  # It holds records and no ciphertext, and has a unit test of its own.
-RECOVERY, POST_QUANTUM, SHARES, SEALED, _ = map(FILES.pop, ("recovery", "post-quantum", "shares", "sealed", "lease"))
+del FILES["lease"], FILES["rotation"]  # They hold records and no ciphertext, and have unit tests of their own.
+RECOVERY, POST_QUANTUM, SHARES, SEALED = map(FILES.pop, ("recovery", "post-quantum", "shares", "sealed"))
 KEYRING_V2 = FILES.pop("keyring-v2")
 KEKS = {
     "local": lambda file: decoder.local_keks(file["keyring"]),
