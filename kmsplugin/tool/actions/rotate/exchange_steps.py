@@ -164,46 +164,46 @@ def version_of(kek_id: str) -> int:
     return parsed.version
 
 
-def under_way(now: ExchangeState) -> Rotation | None:
-    latest = max(now.accepted, key=lambda record: record.begun, default=None)
-    return Rotation(now, latest.old, latest.begun) if latest else None
+def under_way(state: ExchangeState) -> Rotation | None:
+    latest = max(state.accepted, key=lambda record: record.begun, default=None)
+    return Rotation(state, latest.old, latest.begun) if latest else None
 
 
-def next_rotation(now: ExchangeState) -> Rotation:
+def next_rotation(state: ExchangeState) -> Rotation:
     """Where nodes disagree, it brings all of them to the newest key in use, and makes none."""
-    earliest = now.membership.begun + 1 if now.membership else 0
-    return Rotation(now, min(now.in_use, key=version_of), max(int(now.now), earliest))
+    earliest = state.membership.begun + 1 if state.membership else 0
+    return Rotation(state, min(state.in_use, key=version_of), max(int(state.now), earliest))
 
 
-def leaving(now: ExchangeState) -> Do[Action] | None:
-    membership = now.open_membership
-    if membership is None or any(record.begun == membership.begun for record in now.accepted):
+def leaving(state: ExchangeState) -> Do[Action] | None:
+    membership = state.open_membership
+    if membership is None or any(record.begun == membership.begun for record in state.accepted):
         return None
-    return Do(Leave(completed=now.active != membership.old and not now.nodes_disagree), ROTATING)
+    return Do(Leave(completed=state.active != membership.old and not state.nodes_disagree), ROTATING)
 
 
 def choose(rotation: Rotation) -> Step[Action] | None:
     """None once every apiserver encrypts with the new key, so that the objects can be rewritten."""
-    now, new = rotation.state, rotation.new
+    state, new = rotation.state, rotation.new
     if conflict := _two_keys_with_one_version(rotation):
         return Refuse([conflict])
-    if new and new not in now.keys and (step := _import(rotation, new)):
+    if new and new not in state.keys and (step := _import(rotation, new)):
         return step
-    if new in now.keys and new not in now.facts.here.keys.holds:
+    if new in state.keys and new not in state.facts.here.keys.holds:
         message = f"the daemon has not loaded {new} from the keyring"
         return Wait([Finding("unproven", "seen", message, "run `kmsplugin doctor`")], for_others=False)
     if step := _publish(rotation):
         return step
-    if absent := list(_absent_nodes(now.facts)):
+    if absent := list(_absent_nodes(state.facts)):
         return Wait(absent)
     if new is None:
         return _make_key(rotation)
-    if new not in now.keys:
+    if new not in state.keys:
         holders = [host for host, record in rotation.records.items() if record.new == new]
         return _wait_for(rotation, holders, f"has not sealed {new} to this node yet")
-    behind = [server for server in now.facts.apiservers if new not in now.shown_by(server)]
+    behind = [server for server in state.facts.apiservers if new not in state.shown_by(server)]
     records = {server.name: rotation.record_of(server) for server in behind}
-    if now.active != new:
+    if state.active != new:
         lacking = [host for host, record in records.items() if record is None or record.new != new]
         return _wait_for(rotation, lacking, f"does not hold {new} yet") if lacking else Do(Activate(new), ROTATING)
     if inactive := [host for host, record in records.items() if record is None or record.writes != new]:
@@ -226,41 +226,41 @@ def _two_keys_with_one_version(rotation: Rotation) -> Finding | None:
 
 
 def _import(rotation: Rotation, new: str) -> Do[Action] | None:
-    now = rotation.state
-    offer = rotation.records.get(now.local.name)
-    if offer is None or now.public_key is None or not rotation.is_joined:
+    state = rotation.state
+    offer = rotation.records.get(state.local.name)
+    if offer is None or state.public_key is None or not rotation.is_joined:
         return None
     for record in rotation.records.values():
-        if record.new == new and (copy := record.copies.get(digest(now.public_key))):
+        if record.new == new and (copy := record.copies.get(digest(state.public_key))):
             return Do(ImportKey(new, copy, offer), ROTATING)
     return None
 
 
 def _publish(rotation: Rotation) -> Do[Action] | None:
     """None if this node's record says all that there is to say."""
-    now = rotation.state
-    new = rotation.new if rotation.new in now.keys else None
+    state = rotation.state
+    new = rotation.new if rotation.new in state.keys else None
     recipients = list(_in_need_of_a_copy(rotation)) if new else []
     wanted = RotationRecord(
-        cluster=now.cluster,
+        cluster=state.cluster,
         old=rotation.old,
         begun=rotation.begun,
-        host=now.local.name,
-        started=now.local.started or 0,
-        until=now.now + RECORD_LIFE,
-        writes=now.active,
-        newest=max(map(version_of, now.keys)),
+        host=state.local.name,
+        started=state.local.started or 0,
+        until=state.now + RECORD_LIFE,
+        writes=state.active,
+        newest=max(map(version_of, state.keys)),
         new=new,
-        public_key=None if new else now.public_key,
+        public_key=None if new else state.public_key,
         copies={},
     )
-    own = rotation.record_of(now.local)
+    own = rotation.record_of(state.local)
     is_current = (
         own is not None
         and rotation.is_joined
-        and own.until > now.now + _RENEWED_WITHIN
+        and own.until > state.now + _RENEWED_WITHIN
         and replace(own, started=wanted.started, until=wanted.until, copies={}) == wanted
-        and (new is not None or now.public_key is not None)
+        and (new is not None or state.public_key is not None)
         and all(digest(each.public_key or "") in own.copies for each in recipients)
     )
     return None if is_current else Do(Publish(wanted, recipients), ROTATING)
@@ -268,26 +268,26 @@ def _publish(rotation: Rotation) -> Do[Action] | None:
 
 def _in_need_of_a_copy(rotation: Rotation) -> Iterator[RotationRecord]:
     """Only a node whose apiserver shows the old key gets one. No record can make an apiserver show that."""
-    now = rotation.state
-    others = [each for host, each in rotation.records.items() if host != now.local.name and each.new == rotation.new]
-    for server in now.facts.apiservers:
+    state = rotation.state
+    others = [each for host, each in rotation.records.items() if host != state.local.name and each.new == rotation.new]
+    for server in state.facts.apiservers:
         offer = rotation.record_of(server)
         if server.local or offer is None or offer.public_key is None:
             continue
-        still_old = rotation.old in now.shown_by(server) and rotation.new not in now.shown_by(server)
+        still_old = rotation.old in state.shown_by(server) and rotation.new not in state.shown_by(server)
         if still_old and not any(digest(offer.public_key) in record.copies for record in others):
             yield offer
 
 
 def _make_key(rotation: Rotation) -> Step[Action]:
-    now = rotation.state
-    offers = {server.name: rotation.record_of(server) for server in now.facts.apiservers}
+    state = rotation.state
+    offers = {server.name: rotation.record_of(server) for server in state.facts.apiservers}
     if missing := [host for host, offer in offers.items() if offer is None]:
         return _wait_for(rotation, missing, "has not joined this rotation")
-    if ahead := [each.name for each in now.facts.apiservers if rotation.old not in now.shown_by(each)]:
+    if ahead := [each.name for each in state.facts.apiservers if rotation.old not in state.shown_by(each)]:
         return _wait_for(rotation, ahead, f"does not encrypt with {rotation.old}, and has not said with what")
     # It is always the same node, whose keyring remembers each version that it has made, whatever becomes of etcd.
-    if (maker := min(offers)) != now.local.name:
+    if (maker := min(offers)) != state.local.name:
         return _wait_for(rotation, [maker], "has not made the new key yet")
     return Do(MakeKey(max(offer.newest for offer in offers.values() if offer) + 1), ROTATING)
 
