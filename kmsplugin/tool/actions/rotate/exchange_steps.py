@@ -201,6 +201,12 @@ def choose(rotation: Rotation) -> Step[Action] | None:
     if new not in state.keys:
         holders = [host for host, record in rotation.records.items() if record.new == new]
         return _wait_for(rotation, holders, f"has not sealed {new} to this node yet")
+    return _switch(rotation, new)
+
+
+def _switch(rotation: Rotation, new: str) -> Step[Action] | None:
+    """Activates the new key once every node holds it, and then waits until every apiserver encrypts with it."""
+    state = rotation.state
     behind = [server for server in state.facts.apiservers if new not in state.shown_by(server)]
     records = {server.name: rotation.record_of(server) for server in behind}
     if state.active != new:
