@@ -27,6 +27,7 @@ from kmsplugin.tool.keys.opening import (
     backend_at,
 )
 from kmsplugin.tool.kube.lock import Turn
+from kmsplugin.tool.kube.records import read_records
 
 # A user who may not read the apiserver's manifest can still see that these exist.
 _CONTROL_PLANE_FILES = ("/etc/kubernetes/admin.conf", "/etc/rancher/k3s/k3s.yaml", "/etc/rancher/rke2/rke2.yaml")
@@ -42,6 +43,21 @@ def changing_keys(survey: Survey, doing: str) -> contextlib.AbstractContextManag
     if sign_of_cluster(survey) or _kubeconfig_in_environment(survey.where):
         return waiting_for_turn(survey, Turn(doing, optional=True))
     return contextlib.nullcontext()
+
+
+def refuse_during_rotation(survey: Survey) -> None:
+    """For `key rotate`, whose key would get the version that `rotate-keys` gives to another key on another node."""
+    if not (sign_of_cluster(survey) or _kubeconfig_in_environment(survey.where)):
+        return
+    try:
+        under_way = read_records(survey.kube).rotation
+    except KmsError:
+        return  # A staged key encrypts nothing, and `key activate` refuses while the cluster cannot be seen.
+    if under_way:
+        raise KmsError(
+            "nothing was changed: a rotation on several nodes is under way, and it makes the next key",
+            "finish it with `kmsplugin rotate-keys` on each node, or end it with `kmsplugin rotate-keys --give-up`",
+        )
 
 
 def refuse_if_others_lack(config: Config, survey: Survey, admin: KeyAdmin, kek: Kek | None) -> None:

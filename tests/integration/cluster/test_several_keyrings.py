@@ -152,6 +152,7 @@ def test_in_any_order_and_begun_twice_at_once_it_makes_one_key_on_sealed_and_pla
     waiting = json.loads(two.run("rotate-keys", "--json", within=two.inside, code=3).stdout)
     assert (waiting["stage"], [each["about"] for each in waiting["findings"]]) == (1, [["cp-1"]])
     assert "cp-2 does not hold" in step(one)
+    assert "finish it with `kmsplugin rotate-keys`" in two.run("key", "rotate", "--stage", code=1).stderr
     assert "cp-2 does not hold" in step(three) and [active(node) for node in nodes] == [1, 1, 1]
     assert "cp-1 does not encrypt" in step(two)
     step(one)
@@ -248,7 +249,10 @@ def test_it_can_be_given_up_and_no_record_that_is_not_of_this_rotation_counts(no
         step(node)
     abandoned, waiting = records(one), two.spawn("rotate-keys", "--wait", "5m")
     waiting.wait_until(lambda: "cp-3 does not hold" in waiting.tail(), "it waited")
-    assert "Gave the rotation up" in three.follow(step(one), "--give-up", within=three.inside)
+    # A key that cp-3 staged now would have the version of the one that the others hold.
+    refusal = three.run("key", "rotate", "--stage", code=1).stderr
+    assert "`kmsplugin rotate-keys --give-up`" in step(one)
+    assert "Gave the rotation up" in three.follow(refusal, "--give-up", within=three.inside)
     assert waiting.popen.wait(60) == 1 and "was given up" in waiting.tail()
     assert [(active(node), max(keys(node))) for node in nodes] == [(1, 2), (1, 2), (1, 1)] and not records(one)
 
