@@ -81,7 +81,8 @@ class ScanBench:
 
         few, many = peak(small), peak(large)
         figure = f"{many:.1f} MB = {many / few:.2f}x that of {FEW} ({few:.1f} MB)"
-        self._scores.show(f"Peak memory of snapshot get, {MANY} Secrets", figure, target="150 MB", met=many <= 150)
+        met = many <= min(150, 1.1 * few)
+        self._scores.show(f"Peak memory of snapshot get, {MANY} Secrets", figure, target="150 MB, 1.1x", met=met)
 
     def _compressed(self, large: Path) -> None:
         run("gzip", "--keep", large)

@@ -1,5 +1,6 @@
 """`kmsplugin snapshot get`, which is the only command that prints what an object holds."""
 
+import contextlib
 import itertools
 import json
 import sys
@@ -19,7 +20,7 @@ from kmsplugin.tool.output import tell
 from kmsplugin.tool.snapshot import contents, lookup
 from kmsplugin.tool.snapshot.keys import BackupKeys
 from kmsplugin.tool.snapshot.objects import restorable
-from kmsplugin.tool.snapshot.spool import Spool, Spooled, new_spool
+from kmsplugin.tool.snapshot.spool import Spool
 
 
 @command("kmsplugin snapshot get backup.db.gz secrets -n shop | kubectl create -f -")
@@ -56,13 +57,14 @@ def snapshot_get(
         refuse_flags("--raw is given", output=output)
         if not single or sys.stdout.isatty():
             raise click.UsageError("--raw is binary; name one object, and send it to a file or a pipe.")
-    with new_spool() as spool:
+    with contextlib.closing(Spool()) as spool:
+        search = lookup.Search(spool, None if everywhere else namespace or "", deleted=deleted)
         with snapshot_with_progress(file, etcd_prefix) as opened:
-            where = None if everywhere else namespace or ""
-            found, problems = lookup.find(opened, wanted, where, spool, deleted=deleted)
+            search.read(opened, wanted)
         for caveat in opened.source.caveats:
             tell(f"Note: {file}: {caveat}.")
-        decrypted = _decrypted(found, spool, keys, problems)
+        problems = search.problems
+        decrypted = _decrypted(search.found(), keys, problems)
         if raw:
             for _, plain in decrypted:
                 click.echo(plain, nl=False)
@@ -80,11 +82,11 @@ def snapshot_get(
 
 
 def _decrypted(
-    found: dict[ObjectName, Spooled], spool: Spool, keys: BackupKeys, problems: list[str]
+    found: Iterator[lookup.Found], keys: BackupKeys, problems: list[str]
 ) -> Iterator[tuple[ObjectName, bytes]]:
-    for name, spooled in found.items():
+    for name, key, value in found:
         try:
-            yield name, contents.content_of(spooled.key, spool.value_of(spooled), name.resource, keys)
+            yield name, contents.content_of(key, value, name.resource, keys)
         except KmsError as error:
             problems.append(f"{name.resource} {name}: {error}")
 

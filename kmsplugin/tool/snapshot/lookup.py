@@ -2,7 +2,8 @@
 
 import difflib
 import functools
-from collections.abc import Collection, Sequence
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.inventory import name_of, resource_finder
 from kmsplugin.tool.etcd.resources import ObjectName, Resource
 from kmsplugin.tool.snapshot.revisions import Snapshot
-from kmsplugin.tool.snapshot.spool import Spool, Spooled
+from kmsplugin.tool.snapshot.spool import Spool
 
 
 class Wanted(NamedTuple):
@@ -40,47 +41,78 @@ def names(snapshot: Snapshot, spelled: Resource, namespaces: Collection[str], *,
     )
 
 
-def find(
-    snapshot: Snapshot, wanted: Sequence[Wanted], namespace: str | None, spool: Spool, *, deleted: bool
-) -> tuple[dict[ObjectName, Spooled], list[str]]:
-    """Also says why anything was not found. `namespace` is None for all, and empty for `default` or none."""
-    resource_of, every = resource_finder(snapshot.prefix), set[Resource]()
-    names_for = functools.cache(lambda stored: {each.name for each in wanted if layout.may_mean(each.resource, stored)})
-    places = (namespace,) if namespace else ("", "default")
-    revisions, seen = dict[ObjectName, Spooled](), set[ObjectName]()
-    for each in snapshot.history():
-        every.add(resource := resource_of(each.key))
-        if (each.current or each.deleted) and (chosen := names_for(resource)):
-            name = name_of(each.key, snapshot.prefix)
-            if "" in chosen or name.name in chosen:
-                # With --deleted, an object that was deleted and then created again counts only if it is named.
-                newest = name not in seen
-                seen.add(name)
-                if (
-                    each.deleted == deleted
-                    and (newest or name.name in chosen)
-                    and (namespace is None or name.namespace in places)
-                    and name not in revisions
-                ):
-                    revisions[name] = spool.add(each)
-    found, problems = dict[ObjectName, Spooled](), list[str]()
-    for spelled, asked in wanted:
-        meant = _meanings(spelled, every)
-        known = sorted((each for each in seen if each.resource in meant and asked in ("", each.name)), key=str)
-        found |= (matches := {each: revisions[each] for each in known if each in revisions})
-        called = f"{layout.label(meant[0])} {asked}".strip()
-        if matches:
-            continue
-        if not any(namespace is None or each.namespace in places for each in known):
-            others = sorted({each.namespace for each in known})[:5]
-            where = "" if namespace is None else f" in namespace {namespace or 'default'}"
-            elsewhere = f"; there is one in {', '.join(others)}" if others else ""
-            problems.append(f"this snapshot has no {called}{where}{elsewhere}")
-        elif deleted:
-            problems.append(f"{called} has not been deleted in this snapshot; leave --deleted out")
-        else:
-            problems.append(f"{called} was deleted before this snapshot; --deleted gives its last version")
-    return found, problems
+class Found(NamedTuple):
+    name: ObjectName
+    key: bytes
+    value: bytes
+
+
+class Search:
+    """Reads a backup once for the wanted objects, and then gives them in order. It keeps none of them in memory."""
+
+    def __init__(self, spool: Spool, namespace: str | None, *, deleted: bool) -> None:
+        """`namespace` is None for all, and empty for `default` or none."""
+        self._spool, self._namespace, self._deleted = spool, namespace, deleted
+        self._prefix = ""
+        self._requests: list[tuple[tuple[Resource, ...], str]] = []
+        self.problems: list[str] = []  # Why anything was not found. It is complete once `found` has ended.
+
+    def read(self, snapshot: Snapshot, wanted: Sequence[Wanted]) -> None:
+        resource_of, every = resource_finder(snapshot.prefix), set[Resource]()
+
+        @functools.cache
+        def names_for(stored: Resource) -> set[str]:
+            return {each.name for each in wanted if layout.may_mean(each.resource, stored)}
+
+        for write in snapshot.writes():
+            resource = resource_of(write.key)
+            if write.value is not None:
+                every.add(resource)
+            if chosen := names_for(resource):
+                name = name_of(write.key, snapshot.prefix)
+                if "" in chosen or name.name in chosen:
+                    self._spool.add(name, write)
+        self._prefix = snapshot.prefix
+        self._requests = list(dict.fromkeys((tuple(_meanings(spelled, every)), name) for spelled, name in wanted))
+
+    def found(self) -> Iterator[Found]:
+        for resources, asked in self._requests:
+            places = (self._namespace,) if self._namespace else ("", "default")
+            any_found, any_here, elsewhere = False, False, set[str]()
+            for key, values in (each for resource in resources for each in self._spool.histories(resource, asked)):
+                name = name_of(key, self._prefix)
+                if self._namespace is not None and name.namespace not in places:
+                    elsewhere.add(name.namespace)
+                    continue
+                any_here = True
+                if (value := self._version(values, is_named=bool(asked))) is not None:
+                    any_found = True
+                    yield Found(name, key, value)
+            if not any_found:
+                called = f"{layout.label(resources[0])} {asked}".strip()
+                self.problems.append(self._other_version(called) if any_here else self._absent(called, elsewhere))
+
+    def _version(self, values: Iterator[bytes | None], *, is_named: bool) -> bytes | None:
+        """The wanted one of an object's values, which come newest first, with None for a deletion."""
+        newest = next(values)
+        if not self._deleted:
+            return newest
+        if newest is not None:
+            # An object that was deleted and then created again counts only if it is named.
+            if not is_named:
+                return None
+            values = itertools.dropwhile(lambda value: value is not None, values)
+        return next((value for value in values if value is not None), None)
+
+    def _absent(self, called: str, elsewhere: Collection[str]) -> str:
+        where = "" if self._namespace is None else f" in namespace {self._namespace or 'default'}"
+        others = f"; there is one in {', '.join(sorted(elsewhere)[:5])}" if elsewhere else ""
+        return f"this snapshot has no {called}{where}{others}"
+
+    def _other_version(self, called: str) -> str:
+        if self._deleted:
+            return f"{called} has not been deleted in this snapshot; leave --deleted out"
+        return f"{called} was deleted before this snapshot; --deleted gives its last version"
 
 
 def _meanings(spelled: Resource, every: Collection[Resource]) -> list[Resource]:

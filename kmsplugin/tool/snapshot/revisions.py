@@ -17,7 +17,9 @@ def temporary_folder() -> str:
     """Python would pass over a TMPDIR that it cannot use, and put a copy of the backup on the system's disk."""
     folder = os.environ.get("TMPDIR") or "/tmp"
     if not (Path(folder).is_dir() and os.access(folder, os.W_OK | os.X_OK)):
-        raise BadSnapshot(f"must be unpacked, and {folder} is no folder that this user can write to; correct TMPDIR")
+        raise BadSnapshot(
+            f"needs a temporary file, and {folder} is no folder that this user can write to; correct TMPDIR"
+        )
     return folder
 
 
@@ -29,7 +31,11 @@ def room_explained() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise BadSnapshot(f"does not fit in {temporary_folder()}; set TMPDIR to a larger folder") from None
+        raise no_room() from None
+
+
+def no_room() -> BadSnapshot:
+    return BadSnapshot(f"does not fit in {temporary_folder()}; set TMPDIR to a larger folder")
 
 
 class Write(NamedTuple):
@@ -84,19 +90,28 @@ class Snapshot:
         self.revision = 0  # Known once a pass has begun.
         self.on_progress: Callable[[int], object] = lambda size: None
 
-    def history(self) -> Iterator[Revision]:
-        """Every value, newest first. It raises if the file has nothing under the prefix."""
-        last_was_deletion: dict[bytes, bool] = {}
-        for key, value, revision in self.source.writes():
-            later = last_was_deletion.get(key)
-            last_was_deletion[key] = value is None
-            self.revision = max(self.revision, revision)
+    def writes(self) -> Iterator[Write]:
+        """Newest first. It raises if the file has nothing under the prefix."""
+        prefix, has_objects = self.prefix.encode(), False
+        for write in self.source.writes():
+            key, value, revision = write
+            has_objects = has_objects or key.startswith(prefix)
+            if revision > self.revision:
+                self.revision = revision
             if value is not None:
                 self.on_progress(len(key) + len(value))
-                yield Revision(key, value, revision, later is None, bool(later))
-        prefix = self.prefix.encode()
-        if not any(key.startswith(prefix) for key in last_was_deletion):
+            yield write
+        if not has_objects:
             raise BadSnapshot(f"holds nothing under {self.prefix}, so it is no cluster's; or check --etcd-prefix")
+
+    def history(self) -> Iterator[Revision]:
+        """Every value, newest first. Its memory grows with the number of keys."""
+        last_was_deletion: dict[bytes, bool] = {}
+        for key, value, revision in self.writes():
+            later = last_was_deletion.get(key)
+            last_was_deletion[key] = value is None
+            if value is not None:
+                yield Revision(key, value, revision, later is None, bool(later))
 
     def scan(self, folder: str) -> Iterator[Revision]:
         start = folder.encode()

@@ -269,3 +269,7 @@ def test_more_objects_than_stay_in_memory_are_printed_whole_and_in_order(daemon,
     assert printed == json.dumps({"apiVersion": "v1", "kind": "List", "items": secrets}, indent=2) + "\n"
     two = daemon.run("snapshot", "get", file, "secrets", "s00", "s01", "-o", "yaml").stdout
     assert yaml.load(two, yaml.CSafeLoader) == {"apiVersion": "v1", "kind": "List", "items": secrets[:2]}
+
+    get, absent = ("snapshot", "get", file, "--keyring", daemon.keyring, "secrets"), {"TMPDIR": str(folder / "absent")}
+    assert "correct TMPDIR" in cli(*get, env=absent, code=1).stderr
+    assert json.loads(cli(*get, "s00", env=absent).stdout) == secrets[0]
