@@ -10,7 +10,6 @@ from typing import Any
 
 import click
 from msgspec.structs import replace
-from tqdm import tqdm
 
 from kmsplugin.daemon.config.load import ConfigSource
 from kmsplugin.daemon.config.schema import Config, LocalConfig
@@ -35,6 +34,8 @@ def snapshot_with_progress(file: Path, prefix: str) -> Iterator[Snapshot]:
     """The bar is shown only if standard error is a terminal."""
     with open_snapshot(file, prefix) as snapshot, contextlib.ExitStack() as stack:
         if sys.stderr and sys.stderr.isatty():
+            from tqdm import tqdm
+
             bar = tqdm(desc=printable(file.name), total=snapshot.source.size, unit="B", unit_scale=True, leave=False)
             snapshot.on_progress = stack.enter_context(bar).update
         yield snapshot

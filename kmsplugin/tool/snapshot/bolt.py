@@ -29,12 +29,6 @@ class _Meta(NamedTuple):
     pages: int
 
 
-class Element(NamedTuple):
-    key: bytes
-    value: bytes
-    is_bucket: bool
-
-
 def declared_size(head: bytes) -> int | None:
     """From a file's first bytes. None if it is no bbolt file, and 0 if its headers are damaged."""
     headers = [head[start + _HEADER.size :][: _META.size] for start in (0, *_PAGE_SIZES)]
@@ -85,20 +79,15 @@ class Bolt:
         """Begins a pass over the file. In one pass no page may be reached twice, so no file can make it loop."""
         self._used = bytearray(self._pages)
         self._used[:2] = b"\1\1"
-        return {each.key: each.value for each in self._descend(self._page(self._root), 0) if each.is_bucket}
+        return {key: value for key, value, flags in self._elements(self._page(self._root)) if flags & _IS_BUCKET}
 
-    def elements(self, bucket: bytes) -> Iterator[Element]:
-        """In falling order of their keys."""
+    def elements(self, bucket: bytes) -> Iterator[tuple[bytes, bytes, int]]:
+        """Each key with its value and flags, in falling order of the keys."""
         if len(bucket) < _BUCKET.size:
             raise _altered("a bucket is too short")
         root, _ = _BUCKET.unpack_from(bucket)
-        previous = None
         # A small bucket has its one page in place.
-        for element in self._descend(self._page(root) if root else bucket[_BUCKET.size :], 0):
-            if previous is not None and element.key >= previous:
-                raise _altered("its keys are out of order")
-            previous = element.key
-            yield element
+        return self._elements(self._page(root) if root else bucket[_BUCKET.size :])
 
     def unreached(self) -> Iterator[tuple[int, int]]:
         """The start and end of each run of pages that this pass has not reached."""
@@ -109,23 +98,34 @@ class Bolt:
             end = found if (found := self._used.find(1, start)) >= 0 else self._pages
             yield start * self.page_size, end * self.page_size
 
-    def _descend(self, page: bytes, depth: int) -> Iterator[Element]:
+    def _elements(self, root: bytes) -> Iterator[tuple[bytes, bytes, int]]:
+        previous = None
+        for page, table_end in self._leaves(root, 0):
+            limit = len(page)
+            for at in range(table_end - _LEAF_ELEMENT.size, 0, -_LEAF_ELEMENT.size):
+                flags, offset, key_size, value_size = _LEAF_ELEMENT.unpack_from(page, at)
+                start = at + offset
+                middle = start + key_size
+                # Values lie one after the other, so none can be made to stand for many.
+                if start < table_end or middle + value_size > limit:
+                    raise _altered("a value lies outside its place")
+                key = page[start:middle]
+                if previous is not None and key >= previous:
+                    raise _altered("its keys are out of order")
+                previous, limit = key, start
+                yield key, page[middle : middle + value_size], flags
+
+    def _leaves(self, page: bytes, depth: int) -> Iterator[tuple[bytes, int]]:
+        """The leaves under a page, last first, each with the end of its table of elements."""
         _, kind, count, _ = _HEADER.unpack_from(page.ljust(_HEADER.size))
         table_end = _HEADER.size + count * _LEAF_ELEMENT.size
         if kind not in (_BRANCH, _LEAF) or table_end > len(page) or depth > _MAX_DEPTH:
             raise _altered("a page is not what its parent says")
-        limit = len(page)
-        for at in range(table_end - _LEAF_ELEMENT.size, 0, -_LEAF_ELEMENT.size):
-            if kind == _BRANCH:
-                yield from self._descend(self._page(_BRANCH_ELEMENT.unpack_from(page, at)[2]), depth + 1)
-                continue
-            flags, offset, key_size, value_size = _LEAF_ELEMENT.unpack_from(page, at)
-            start = at + offset
-            # Values lie one after the other, so none can be made to stand for many.
-            if start < table_end or start + key_size + value_size > limit:
-                raise _altered("a value lies outside its place")
-            limit, middle = start, start + key_size
-            yield Element(page[start:middle], page[middle : middle + value_size], bool(flags & _IS_BUCKET))
+        if kind == _LEAF:
+            yield page, table_end
+            return
+        for at in range(table_end - _BRANCH_ELEMENT.size, 0, -_BRANCH_ELEMENT.size):
+            yield from self._leaves(self._page(_BRANCH_ELEMENT.unpack_from(page, at)[2]), depth + 1)
 
     def _page(self, number: int) -> bytes:
         if number >= self._pages:

@@ -61,14 +61,14 @@ class EtcdFile:
         self._buckets = self._bolt.buckets()
         if not {b"key", b"meta"} <= self._buckets.keys():
             raise BadSnapshot("is a bbolt database, but not etcd's")
-        for element in self._bolt.elements(self._buckets[b"key"]):
+        for key, value, _ in self._bolt.elements(self._buckets[b"key"]):
             try:
-                revision, pair = _REVISION.fullmatch(element.key), etcd_pb2.KeyValue.FromString(element.value)
+                revision, pair = _REVISION.fullmatch(key), etcd_pb2.KeyValue.FromString(value)
             except DecodeError:
                 revision = None
-            if revision is None or not pair.key:
+            if revision is None or not (etcd_key := pair.key):
                 raise BadSnapshot("is altered: a revision in it cannot be read")
-            yield Write(pair.key, None if revision[2] else pair.value, int.from_bytes(revision[1]))
+            yield Write(etcd_key, None if revision[2] else pair.value, int.from_bytes(revision[1]))
 
     def leftovers(self) -> Leftovers:
         for name, bucket in self._buckets.items():
