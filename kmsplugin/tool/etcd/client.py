@@ -21,7 +21,7 @@ _FIRST_PAGE = 4
 # A run of large values can still fill one page. So a page has at most 100 keys, or a tenth of a long range, and never
 # more than a page of `kubectl get`.
 _USUAL_PAGE, _LARGEST_PAGE = 100, 500
-_PAGE_BYTES = 2 << 20
+_PAGE_BYTES = 1 << 20
 _WIDE_RANGE = 2000
 _DEFAULT_QUOTA = 2 << 30
 _METRICS_PORT = 2381  # Where kubeadm, k3s and RKE2 have etcd serve its metrics.
