@@ -24,7 +24,8 @@ from kmsplugin.tool.etcd.opening import Opener, Protection
 from kmsplugin.tool.etcd.resources import EVERYTHING, ObjectName, Resource, Selection
 from kmsplugin.tool.etcd.values import Provider, provider_name
 from kmsplugin.tool.kube.client import ApiError
-from kmsplugin.tool.kube.discovery import Served, pages, resolve
+from kmsplugin.tool.kube.discovery import pages, resolve
+from kmsplugin.tool.kube.served import Served
 from kmsplugin.tool.output import tell
 from kmsplugin.tool.wording import counted
 

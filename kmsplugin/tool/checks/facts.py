@@ -11,9 +11,9 @@ from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.kube.apiservers import Observation
-from kmsplugin.tool.kube.discovery import Served
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
 from kmsplugin.tool.kube.records import NodeRecord
+from kmsplugin.tool.kube.served import Served
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys
 from kmsplugin.tool.encryption.rules import NO_ENCRYPTION, EncryptionFile, Rules
 from kmsplugin.tool.etcd.values import Provider
 from kmsplugin.tool.kube.apiservers import Observation
-from kmsplugin.tool.kube.leases import Lease, digest
+from kmsplugin.tool.kube.digest import digest
+from kmsplugin.tool.kube.leases import Lease
 from kmsplugin.tool.kube.records import NodeRecord, StoredKeys, StoredProvider, StoredRules
 from kmsplugin.tool.node.find import Node
 from kmsplugin.tool.node.processes import exact_start, same_start

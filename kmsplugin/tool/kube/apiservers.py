@@ -11,7 +11,8 @@ from prometheus_client.samples import Sample
 
 from kmsplugin.daemon.codes import Code
 from kmsplugin.tool.kube.client import ApiError, Kube, Unreachable, Untrusted, server_time
-from kmsplugin.tool.kube.leases import Lease, digest
+from kmsplugin.tool.kube.digest import digest
+from kmsplugin.tool.kube.leases import Lease
 from kmsplugin.tool.node.processes import same_start
 
 T = TypeVar("T")

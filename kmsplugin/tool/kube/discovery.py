@@ -1,32 +1,17 @@
 """Asks the apiserver which resources there are, and where their objects are served."""
 
-import re
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 from typing import Any
-from urllib.parse import quote
 
-from kmsplugin.daemon.errors import ConfigError, KmsError
+from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.etcd import layout
 from kmsplugin.tool.etcd.resources import Resource, Selection
 from kmsplugin.tool.kube.client import ApiError, Kube
+from kmsplugin.tool.kube.served import LIST_THEM, Served
 from kmsplugin.tool.output import tell
 
 _METADATA_LIST = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 _PAGE = 500
-_LIST_THEM = "`kubectl api-resources -o name` lists them"
-
-
-@dataclass(frozen=True)
-class Served:
-    resource: Resource
-    root: str
-    namespaced: bool
-    aliases: tuple[str, ...] = ()  # Its singular and short names.
-
-    def path(self, namespace: str = "", name: str = "") -> str:
-        scope = f"/namespaces/{quote(namespace, safe='')}" if namespace else ""
-        return f"{self.root}{scope}/{self.resource.plural}" + (f"/{quote(name, safe='')}" if name else "")
 
 
 def served_resources(kube: Kube, groups: Collection[str] = ("*",)) -> list[Served]:
@@ -54,39 +39,13 @@ def resolve(kube: Kube, selection: Selection) -> list[Served]:
     for chosen in selection.resources:
         matches = [entry for entry in found if chosen.covers(entry.resource)]
         if not matches:
-            raise KmsError(f"the apiserver has no resource {chosen}", _LIST_THEM)
+            raise KmsError(f"the apiserver has no resource {chosen}", LIST_THEM)
         matches = [entry for entry in matches if entry.namespaced or not selection.namespaces]
         if not matches:
             raise KmsError(f"{chosen} is not namespaced; leave --namespace out")
         for entry in matches:
             served.setdefault(layout.stored_as(entry.resource), entry)
     return list(served.values())
-
-
-def meanings(name: Resource, served: Sequence[Served]) -> list[Resource]:
-    """What kubectl would take the name for: it may be singular or short, lack its group, or have a version in it."""
-    groups = (name.group, re.sub(r"^v[0-9]+((alpha|beta)[0-9]+)?(\.|$)", "", name.group))
-    named = [each.resource for each in served if name.plural in (each.resource.plural, *each.aliases)]
-    found = [each for each in named if each.group in groups] or ([] if name.group else named)
-    return list(dict.fromkeys(map(layout.stored_as, found)))
-
-
-def full_name(name: Resource, served: Sequence[Served]) -> Resource:
-    """The name as an EncryptionConfiguration must spell it. The apiserver accepts any other, and encrypts nothing."""
-    found = (
-        [each.resource for each in served if name.covers(each.resource)][:1] if name.wild else meanings(name, served)
-    )
-    if len(found) > 1:
-        raise ConfigError(f"{name} could mean {' or '.join(map(str, found))}", "give the full name")
-    if found:
-        return name if name.wild else found[0]
-    if "." not in name.group or name.group in {each.group for each in layout.BUILT_IN}:
-        raise ConfigError(
-            f"the apiserver has no resource {name}",
-            f"{_LIST_THEM}. For a CRD that is not installed yet, give its full name, such as tokens.example.com",
-        )
-    tell(f"Note: the apiserver does not serve {name} yet. It will be encrypted only if its CRD has exactly that name.")
-    return name
 
 
 def pages(kube: Kube, path: str, **query: object) -> Iterator[dict[str, Any]]:

@@ -1,6 +1,5 @@
 """Which apiservers are alive. Each renews a Lease, which can be read through the API or straight from etcd."""
 
-import hashlib
 import json
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -109,8 +108,3 @@ class LeaseWatch:
             if not wait_for_leases or all(lease in live or still[lease.name] > _RENEWAL for lease in leases):
                 return live
             self._sleep(1)
-
-
-def digest(text: str) -> str:
-    """How an apiserver's metrics show a key id or the name of its Lease."""
-    return "sha256:" + hashlib.sha256(text.encode()).hexdigest()

@@ -13,7 +13,8 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kmsplugin.tool.kube.client import ApiError, Kube, server_time
-from kmsplugin.tool.kube.leases import LEASES, digest
+from kmsplugin.tool.kube.digest import digest
+from kmsplugin.tool.kube.leases import LEASES
 
 LEASE = "kmsplugin"
 _NODE_PREFIX, _LOCK_PREFIX = "v1.node.kmsplugin.internal/", "v1.turn.kmsplugin.internal/"

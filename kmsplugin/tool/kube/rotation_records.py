@@ -13,7 +13,7 @@ from kmsplugin.daemon.backends.local import keyring
 from kmsplugin.daemon.backends.local.keyring import Entry, Keyring
 from kmsplugin.daemon.errors import KmsError, quoted
 from kmsplugin.daemon.formats.recovery import PrivateKey, PublicKey
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
 from kmsplugin.tool.kube.records import ROTATION_PREFIX
 
 _KekId = Annotated[str, Meta(pattern=r"^local:v[1-9][0-9]{0,8}:[0-9a-f]{16}\Z")]

@@ -12,7 +12,7 @@ from kmsplugin.tool.encryption.document import IDENTITY, Rule, providers_of
 from kmsplugin.tool.encryption.edit import add_plugin
 from kmsplugin.tool.encryption.validation import ApiserverOptions, refusals
 from kmsplugin.tool.etcd.resources import Resource
-from kmsplugin.tool.kube.discovery import Served, full_name
+from kmsplugin.tool.kube.served import Served, full_name
 from tests.harness.providers import AESCBC, kms
 
 ADDRESS = SocketAddress.parse("/run/kms.sock", Path("/"))

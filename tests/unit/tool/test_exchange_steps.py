@@ -15,7 +15,7 @@ from kmsplugin.tool.actions.rotate.steps import RotationState, Trial, choose
 from kmsplugin.tool.checks.facts import Apiserver, DaemonKeys, Facts, ThisNode
 from kmsplugin.tool.checks.verdicts.encryption import ALL_ENCRYPTED
 from kmsplugin.tool.keys.rotation_files import Membership
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
 from tests.unit.tool.test_steps import KEY, OURS, rules_at
 
 

@@ -13,7 +13,7 @@ from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.values import Provider
 from kmsplugin.tool.kube import records
 from kmsplugin.tool.kube.apiservers import Observation
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
 from tests.harness.processes import ROOT
 from tests.unit.test_properties import edits
 

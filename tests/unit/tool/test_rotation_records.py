@@ -11,7 +11,7 @@ from kmsplugin.daemon.backends.local import keyring
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.daemon.formats.recovery import PrivateKey
 from kmsplugin.tool.kube import rotation_records as records
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
 from tests.harness import decoder
 from tests.harness.processes import ROOT
 from tests.unit.test_properties import edits

@@ -14,7 +14,7 @@ from kmsplugin.tool.etcd.opening import Protection
 from kmsplugin.tool.etcd.resources import SECRETS
 from kmsplugin.tool.etcd.values import IDENTITY, Provider
 from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
 from kmsplugin.tool.node.flags import FlagChanges
 
 KEY = f"local:v1:{0:016x}"

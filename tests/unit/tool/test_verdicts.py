@@ -21,7 +21,8 @@ from kmsplugin.tool.etcd.values import IDENTITY, Provider
 from kmsplugin.tool.finding import all_proven
 from kmsplugin.tool.kube import records
 from kmsplugin.tool.kube.apiservers import Observation
-from kmsplugin.tool.kube.leases import Lease, LeaseWatch, digest
+from kmsplugin.tool.kube.digest import digest
+from kmsplugin.tool.kube.leases import Lease, LeaseWatch
 
 OURS, RENAMED = Provider("kms:v2:kmsplugin"), Provider("kms:v2:renamed")
 PROVIDERS = [IDENTITY, OURS, RENAMED, Provider("aescbc:v1:key1", "one"), Provider("aescbc:v1:key1", "another")]

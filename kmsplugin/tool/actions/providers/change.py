@@ -15,8 +15,9 @@ from kmsplugin.tool.client import KeySource
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.kube import kubeadm
 from kmsplugin.tool.kube.client import ApiError
-from kmsplugin.tool.kube.discovery import full_name, served_resources
+from kmsplugin.tool.kube.discovery import served_resources
 from kmsplugin.tool.kube.lock import LockHeld
+from kmsplugin.tool.kube.served import full_name
 from kmsplugin.tool.node.flags import FlagChanges, access_problems
 from kmsplugin.tool.node.installers import distribution_of, how_to_restart, instructions_for
 from kmsplugin.tool.node.rancher import Distribution

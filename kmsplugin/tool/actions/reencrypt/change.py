@@ -18,8 +18,9 @@ from kmsplugin.tool.checks.verdicts.encryption import ChosenResources
 from kmsplugin.tool.client import DaemonClient, NoDaemon
 from kmsplugin.tool.etcd.resources import Resource
 from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.kube.discovery import Served, resolve
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
+from kmsplugin.tool.kube.discovery import resolve
+from kmsplugin.tool.kube.served import Served
 from kmsplugin.tool.output import tell
 from kmsplugin.tool.wording import format_duration
 

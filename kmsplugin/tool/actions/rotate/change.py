@@ -24,7 +24,7 @@ from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.keys.admin import KeyAdmin
 from kmsplugin.tool.keys.local import LocalAdmin
 from kmsplugin.tool.kube.client import Unreachable
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
 from kmsplugin.tool.output import tell
 from kmsplugin.tool.wording import format_duration
 

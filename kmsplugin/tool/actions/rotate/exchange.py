@@ -14,8 +14,8 @@ from kmsplugin.tool.keys.local import LocalAdmin
 from kmsplugin.tool.keys.rotation_files import Membership, MembershipFile, OneTimeKeyFile
 from kmsplugin.tool.kube import rotation_records
 from kmsplugin.tool.kube.client import ApiError
+from kmsplugin.tool.kube.digest import digest
 from kmsplugin.tool.kube.discovery import cluster_uid
-from kmsplugin.tool.kube.leases import digest
 from kmsplugin.tool.kube.records import LEASE, annotate, read_records
 from kmsplugin.tool.kube.rotation_records import NotAuthentic, name_for
 from kmsplugin.tool.output import tell

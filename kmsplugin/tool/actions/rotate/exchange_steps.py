@@ -15,7 +15,7 @@ from kmsplugin.tool.checks.facts import Apiserver, Facts
 from kmsplugin.tool.checks.verdicts import next_event, visibility
 from kmsplugin.tool.finding import Finding
 from kmsplugin.tool.keys.rotation_files import Membership
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
 from kmsplugin.tool.kube.lock import Turn
 from kmsplugin.tool.kube.rotation_records import RotationRecord
 from kmsplugin.tool.node.processes import same_start

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from kmsplugin.daemon.errors import KmsError
 from kmsplugin.tool.actions.rewrite import missing_right
 from kmsplugin.tool.kube.client import Kube
-from kmsplugin.tool.kube.discovery import Served
 from kmsplugin.tool.kube.records import LEASE
+from kmsplugin.tool.kube.served import Served
 
 
 def require_rights(kube: Kube, resources: Sequence[Served], namespaces: Sequence[str], verbs: Sequence[str]) -> None:

@@ -11,7 +11,7 @@ from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.resources import EVERYTHING, SECRETS, Resource
 from kmsplugin.tool.etcd.values import Provider
 from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
 
 _READ_FIRST = (
     "give every apiserver the provider for decryption before any encrypts with it, and keep it until none does"

@@ -17,8 +17,8 @@ from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.etcd.resources import EVERYTHING, SECRETS, Resource, Selection
 from kmsplugin.tool.etcd.values import IDENTITY
 from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.kube.discovery import meanings
-from kmsplugin.tool.kube.leases import digest
+from kmsplugin.tool.kube.digest import digest
+from kmsplugin.tool.kube.served import meanings
 from kmsplugin.tool.wording import counted
 
 _SAME_FILE = "run `kmsplugin enable` on that node"
