@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from kmsplugin.daemon.codes import Code
 from kmsplugin.daemon.core.report import BackendReport, Report, RestartReport
@@ -10,10 +11,12 @@ from kmsplugin.daemon.formats import keyid
 from kmsplugin.tool.encryption.rules import Rules
 from kmsplugin.tool.etcd.inventory import ObjectGroup
 from kmsplugin.tool.finding import Finding
-from kmsplugin.tool.kube.apiservers import Observation
 from kmsplugin.tool.kube.digest import digest
-from kmsplugin.tool.kube.records import NodeRecord
 from kmsplugin.tool.kube.served import Served
+
+if TYPE_CHECKING:  # These bring the API's client, which a command that reads a backup would load for nothing.
+    from kmsplugin.tool.kube.apiservers import Observation
+    from kmsplugin.tool.kube.records import NodeRecord
 
 
 @dataclass(frozen=True)
@@ -153,8 +156,8 @@ class Facts:
     stopped_here: bool = False  # This node is set up with an apiserver, which is not live.
     api_down: bool = False  # The API's problem is that it gave no answer, and not that it refused us.
     api_remedy: str = ""  # The fix, if the API's problem is that it does not accept the kubeconfig's user.
-    observations: Sequence[Observation] = ()  # What the apiservers showed, from which `apiservers` was worked out.
-    records: Sequence[NodeRecord] = ()
+    observations: Sequence["Observation"] = ()  # What the apiservers showed, from which `apiservers` was worked out.
+    records: Sequence["NodeRecord"] = ()
     unreachable: Sequence[str] = ()  # Why each apiserver's address that the user named gave no answer.
     read_problem: str = ""  # Why this node's apiserver cannot list its data, if that was tried.
     # The rest is gathered along with the objects.
