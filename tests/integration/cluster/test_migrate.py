@@ -133,7 +133,11 @@ def test_killed_at_each_stage_it_leaves_a_cluster_that_restarts_and_goes_on(new_
     process.kill()
     for stage in (2, 3, 4):
         assert len(node.api.secrets()) == 300
-        kill_once(Process(command, folder / f"{stage}.log"), f"Stage {stage}" if stage > 2 else "Waiting")
+        process = Process(command, folder / f"{stage}.log")
+        if stage == 2:
+            # Its line comes before the change, and it may not have to wait for the apiserver afterwards.
+            process.wait_until(lambda: node.plugin.status().key_id.startswith("vault:"), "the switch", seconds=200)
+        kill_once(process, f"Stage {stage}")
         if stage == 3:
             assert "migration has not ended" in node.plugin.run("status").stdout
         node.plugin.restart()
