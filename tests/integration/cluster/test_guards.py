@@ -328,6 +328,7 @@ def test_with_no_kubeconfig_a_key_retires_after_five_minutes_and_the_apiserver_i
     assert node.plugin.json("status")["key_active_seconds"] > 300 and "apiserver cp-1 was not seen" in done.stderr
 
 
+@pytest.mark.slow
 def test_on_1_29_a_file_counts_once_its_automatic_reload_has_happened(new_cluster):
     reload = "--encryption-provider-config-automatic-reload=true"
     (node,) = new_cluster(1, lambda plugin: config_for(plugin, "--read-only"), reload, oldest=True)

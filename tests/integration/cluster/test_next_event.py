@@ -130,6 +130,7 @@ def test_one_clusters_key_does_not_retire_on_the_word_of_another(new_cluster, ne
     assert len(production.json("key", "list")["backends"][0]["keys"]) == 2
 
 
+@pytest.mark.slow
 def test_a_rotation_names_what_it_left_and_a_restored_node_is_not_told_to_go_back(new_cluster, plugin):
     plugin.run("key", "init")
     (plugin.folder / "keyring.recovery.pem").unlink()

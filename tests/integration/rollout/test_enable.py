@@ -203,7 +203,7 @@ def test_no_node_writes_with_a_key_before_every_other_can_read_it(cluster):
     wait_until(lambda: needs(two, *hurry)[0] == 2, seconds=150, pause=10)
 
 
-@pytest.mark.first
+@pytest.mark.rollout
 @pytest.mark.timeout(900)
 def test_three_nodes_run_it_at_once_and_then_move_to_vault_with_no_failed_request(cluster, own_vault):
     one, two, _ = nodes = [cluster.add() for _ in range(3)]
