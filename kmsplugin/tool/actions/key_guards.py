@@ -40,14 +40,14 @@ _USE_THE_CLUSTERS_KEY = (
 
 def changing_keys(survey: Survey, doing: str) -> contextlib.AbstractContextManager[None]:
     """Takes the lock of this machine's cluster. Whether to go on if that cannot be seen is for the guards to say."""
-    if sign_of_cluster(survey) or _kubeconfig_in_environment(survey.where):
+    if _any_sign_of_cluster(survey):
         return waiting_for_turn(survey, Turn(doing, optional=True))
     return contextlib.nullcontext()
 
 
 def refuse_during_rotation(survey: Survey) -> None:
     """For `key rotate`, whose key would get the version that `rotate-keys` gives to another key on another node."""
-    if not (sign_of_cluster(survey) or _kubeconfig_in_environment(survey.where)):
+    if not _any_sign_of_cluster(survey):
         return
     try:
         under_way = read_records(survey.kube).rotation
@@ -76,7 +76,7 @@ def refuse_if_others_lack(config: Config, survey: Survey, admin: KeyAdmin, kek: 
             "shows. With --force, the other nodes fail until they have the key",
         )
     if problem := facts.api_problem or facts.down_problem:
-        if sign := sign_of_cluster(survey) or _kubeconfig_in_environment(survey.where):
+        if sign := _any_sign_of_cluster(survey):
             raise cannot_see(sign, problem)
     elif kek and (problems := [*agreement.lacking(facts, kek.id), *next_event.of_down_nodes(facts)]):
         raise KmsError(
@@ -121,6 +121,11 @@ def cannot_see(sign: str, problem: str) -> KmsError:
         f"nothing was changed, because {sign}, and this command cannot see that cluster: {problem}",
         "fix that, or pass --force to go ahead without the check",
     )
+
+
+def _any_sign_of_cluster(survey: Survey) -> str:
+    """As `sign_of_cluster`, but the user's own kubeconfig counts too."""
+    return sign_of_cluster(survey) or _kubeconfig_in_environment(survey.where)
 
 
 def _kubeconfig_in_environment(where: ClusterFlags) -> str:
