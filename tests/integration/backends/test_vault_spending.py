@@ -146,10 +146,9 @@ def test_no_call_fails_when_tokens_have_few_uses(plugin, transit, folder, uses):
     auth = approle(transit, folder, token_num_uses=uses)
     plugin.configure(transit.backend(auth=auth, timeout="20s"), cache={"size": 0}, refresh_interval="1h").start()
     encrypt = kms_pb2.EncryptRequest(plaintext=DEK)
-    for _ in range(4):  # Each burst has more calls than may run at once, and ends in time on a busy machine.
-        wrapped = [call.result() for call in [plugin.stub.Encrypt.future(encrypt, timeout=30) for _ in range(50)]]
-        calls = [plugin.stub.Decrypt.future(decrypt_request(each), timeout=30) for each in wrapped]
-        assert [call.result().plaintext for call in calls] == [DEK] * 50
+    wrapped = [call.result() for call in [plugin.stub.Encrypt.future(encrypt, timeout=30) for _ in range(200)]]
+    calls = [plugin.stub.Decrypt.future(decrypt_request(each), timeout=30) for each in wrapped]
+    assert [call.result().plaintext for call in calls] == [DEK] * 200
 
 
 def test_a_denial_by_policy_spends_no_use_of_a_limited_secret_id(plugin, transit, vault, relay, folder):
