@@ -9,6 +9,8 @@ from datetime import UTC, datetime
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from kmsplugin.tool import main
+from kmsplugin.tool.actions.rotate.change import Rotation
 from kmsplugin.tool.kube import lock
 from kmsplugin.tool.kube.client import Kube
 from kmsplugin.tool.kube.kubeconfig import KubeAccess
@@ -99,6 +101,26 @@ def test_three_runs_at_once_on_one_host_make_one_key(new_cluster, transit, vault
         results = list(pool.map(lambda _: node.plugin.json(*timer), range(3)))
     assert sorted(result["rotated"] for result in results) == [False, False, True]
     assert vault.read(transit.path)["latest_version"] == 2
+
+
+def test_a_run_goes_on_with_a_key_that_is_added_between_its_survey_and_its_trial(
+    new_cluster, transit, vault, etcd, monkeypatch, capfd
+):
+    (node,) = new_cluster(1, config_for, backend=transit.backend())
+    node.api.add_secret("one")
+    scan = Rotation.scan
+
+    def scan_after_another_run(rotation, state):
+        if vault.read(transit.path)["latest_version"] == 1:
+            transit.rotate()
+        return scan(rotation, state)
+
+    monkeypatch.setattr(Rotation, "scan", scan_after_another_run)
+    words = ("rotate-keys", "--config", node.plugin.config, *transit.operator(), *node.reach)
+    code, said = main.run([str(word) for word in words]), capfd.readouterr().err
+    assert code == 0 and "has been added since this command began" in said, said
+    assert vault.read(transit.path)["latest_version"] == 2
+    assert b":v2:" in etcd.values("/registry/secrets/")["/registry/secrets/default/one"]
 
 
 def test_every_change_of_a_key_waits_for_the_lock_and_a_holder_that_loses_it_stops(new_cluster, etcd, folder):

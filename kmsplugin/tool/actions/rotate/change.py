@@ -41,6 +41,11 @@ class Surveyed:
     targets: Targets
     key_age: float | None  # In seconds, when the command began. None if the backend does not say.
 
+    @property
+    def key_id(self) -> str:
+        """The key id that this node's daemon encrypts with."""
+        return self.targets.state.facts.here.keys.writes
+
 
 def rotate_keys(
     request: Request, max_age: float | None, survey: Survey, daemon: DaemonClient, admin: KeyAdmin
@@ -147,6 +152,10 @@ class Rotation:
         except Unreachable:
             raise
         except KmsError as error:
+            # No lock need be held here, so another run may have added a key since the survey. The trial has then
+            # compared the daemon as it was with the backend as it is, and proves nothing.
+            if (newer := self.survey()).key_id != state.key_id:
+                return self.scan(newer)
             objections.append(Finding("failed", "seen", error.cause, error.fix, code=error.code))
         groups = self._survey.count(facts).groups if facts.here.keys.upcoming else ()
         return replace(state, state=replace(state.state, trial=Trial(objections, groups)))
@@ -155,13 +164,12 @@ class Rotation:
         return steps.choose(state.state)
 
     def report(self, state: Surveyed, step: Step[Action]) -> None:
-        key_id = state.targets.state.facts.here.keys.writes
         if self.exchange and (rotation := state.state.under_way):
             self.exchange.took_part |= rotation.is_joined
         elif self.added is None:
             self._tell_whether_due(state)
-        elif (active := keyid.parse(key_id)) and active.version >= self.added.version:
-            self._tell_stage(3, f"Waiting for every apiserver to switch to {key_id}")
+        elif (active := keyid.parse(state.key_id)) and active.version >= self.added.version:
+            self._tell_stage(3, f"Waiting for every apiserver to switch to {state.key_id}")
         if isinstance(step, Do) and isinstance(step.action, Rewrite):
             self._reencryption.report(state.targets, Do(step.action, step.turn))
         if self.added and isinstance(step, Done) and self._survey.stores:
@@ -205,7 +213,7 @@ class Rotation:
     def _try_rotating(self, state: Surveyed) -> None:
         """Raises if it would fail."""
         targets, reencryption = state.targets, self._reencryption
-        active = keyid.parse(targets.state.facts.here.keys.writes)
+        active = keyid.parse(state.key_id)
         if active and self._admin.list_keys().require_active().id != active.kek:
             raise KmsError(f"the daemon encrypts with {active.kek}, and this config would not", "reload the daemon")
         verbs = ("patch",) if reencryption.names_from_etcd else ("list", "patch")
@@ -221,7 +229,7 @@ class Rotation:
             self._admin.prove_rotation(0)
 
     def _tell_whether_due(self, state: Surveyed) -> None:
-        key_id, age = state.targets.state.facts.here.keys.writes, state.key_age
+        key_id, age = state.key_id, state.key_age
         if not key_id or (self.exchange and self.exchange.took_part):
             return
         if state.state.due:
