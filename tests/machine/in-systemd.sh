@@ -40,17 +40,31 @@ eventually '[[ $(key_id) == *+h ]]'
 [ "$(show MainPID)" = "$pid" ]
 show StatusText
 
-echo "== the watchdog restarts a frozen daemon"
+echo "== a daemon that is held up for a minute keeps its memory"
 folder=$(stat -c %i /run/kmsplugin)
+systemctl restart kmsplugin  # Until now it has run under the released unit's watchdog.
+pid=$(show MainPID)
 kill -STOP "$pid"
+sleep 60
+kill -CONT "$pid"
+eventually 'kmsplugin status >/dev/null'
+[ "$(show MainPID)" = "$pid" ]
+
+echo "== the watchdog, made shorter, restarts a frozen daemon"
+install -D -m 644 <(printf '[Service]\nWatchdogSec=12\n') /run/systemd/system/kmsplugin.service.d/short.conf
+systemctl daemon-reload
+systemctl restart kmsplugin
+kill -STOP "$(show MainPID)"
 eventually '[ "$(show NRestarts)" = 1 ] && [ "$(show SubState)" = running ]'
 journalctl -u kmsplugin -o cat | grep 'Watchdog timeout'
 [[ $(key_id) == local:v2:*+h ]]
 [ "$(stat -c %a /run/kmsplugin/kms.sock)" = 660 ]
 
 echo "== a healthy daemon outlasts the watchdog"
-sleep 35
+sleep 15
 [ "$(show NRestarts)" = 1 ]
+rm -r /run/systemd/system/kmsplugin.service.d
+systemctl daemon-reload
 
 echo "== it starts with its backend down"
 chmod 000 /var/lib/kmsplugin/keyring.json
