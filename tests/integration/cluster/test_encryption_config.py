@@ -112,6 +112,7 @@ def test_doctor_finds_what_keeps_a_file_from_encrypting(plugin, rules, finding):
         lambda ours: [("secrets", kms("another", "/else.sock"))],
     ],
 )
+@pytest.mark.slow
 def test_each_command_that_doctor_prints_clears_its_finding(plugin, rules):
     plugin.run("key", "init")
     file = plugin.folder / "a file.yaml"

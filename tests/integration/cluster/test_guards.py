@@ -262,6 +262,7 @@ def test_a_rotation_where_kmsplugin_only_reads_is_not_done(new_cluster, etcd):
     assert b"the-plain-content" in etcd.values("/registry/secrets/default/plain")["/registry/secrets/default/plain"]
 
 
+@pytest.mark.slow
 def test_an_apiserver_that_cannot_reach_the_socket_gives_its_own_reason(new_cluster):
     (node,) = new_cluster(1, config_for)
     node.api.add_secret("one")
@@ -298,6 +299,7 @@ def test_every_built_in_provider_and_another_plugin_open_as_the_apiserver_opens_
     assert "fix the backend or plugin" in found and "give this node the key" not in found
 
 
+@pytest.mark.slow
 def test_a_cut_connection_is_tried_again_and_silence_is_not_blamed_on_rights_or_certificates(new_cluster, etcd):
     (node,) = new_cluster(1, config_for)
     node.api.add_secret("one")

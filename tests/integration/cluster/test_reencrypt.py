@@ -96,6 +96,7 @@ def test_it_outlasts_throttling_expired_tokens_interrupts_and_vanishing_objects(
     assert (row["unchanged"], row["rewritten"], row["vanished"]) == (done, 29 - done, 1)
 
 
+@pytest.mark.slow
 def test_it_lists_what_it_could_not_rewrite_and_does_the_rest(daemon, etcd, new_apiserver):
     api = new_apiserver(config_for(daemon), "--watch-cache=false")
     etcd.plant_secrets(["frozen", "ordinary"])

@@ -156,6 +156,7 @@ def test_a_local_keyring_rotates_everything_on_one_apiserver_and_not_alone_on_se
     assert "`kmsplugin rotate-keys` on each" in refused and daemon.keyring.read_bytes() == before
 
 
+@pytest.mark.slow
 def test_a_second_rotation_does_not_leave_the_first_waiting_and_a_dry_run_needs_no_list(daemon, etcd, new_apiserver):
     api = new_apiserver(config_for(daemon))
     api.add_secret("one")

@@ -27,6 +27,7 @@ def fill(plugin, transit, etcd):
 
 
 @pytest.mark.parametrize("hierarchy", [False, True])
+@pytest.mark.slow
 def test_a_proof_asks_once_for_each_dek_or_kek_version(plugin, transit, relay, etcd, folder, hierarchy):
     settings = {"key_hierarchy": hierarchy, "refresh_interval": "1h"}
     fill(plugin.configure(transit.backend(address=relay.url), **settings).start(), transit, etcd)

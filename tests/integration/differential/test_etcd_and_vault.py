@@ -45,6 +45,7 @@ def resaved(folder, path):
     return [folder / f"{name} {path.name}" for name in forms]
 
 
+@pytest.mark.slow
 def test_we_reach_etcd_wherever_etcdctl_does_and_else_say_why(etcd, folder):
     etcd.put("/registry/a/b", b"c")
     port, stranger = etcd.url.rpartition(":")[2], Authority(folder, "stranger")
@@ -110,6 +111,7 @@ def test_etcds_password_login_is_taken_as_etcdctl_takes_it(daemon, etcd, folder)
     assert "wörd" not in daemon.run("verify", *etcd.flags, "--etcd-user", "root:wörd", code=2).stderr
 
 
+@pytest.mark.slow
 def test_we_reach_vault_wherever_its_command_does_and_else_point_at_the_cause(vault, folder):
     transit, dice = TransitKey(vault), random.Random(1)
     token, url = transit.token(), vault.tls_url

@@ -178,6 +178,7 @@ def test_we_reach_the_cluster_that_kubectl_reaches_as_the_same_user(folder, monk
     assert not disagreements and reached > 20 * SCALE
 
 
+@pytest.mark.slow
 def test_a_proxy_is_used_only_where_kubectl_uses_it(folder, monkeypatch):
     heard, file = [], folder / "config"
     with own_network(), mirror("proxy", heard) as proxy:

@@ -138,6 +138,7 @@ def test_an_apiserver_that_is_not_root_gets_its_rights_before_it_is_restarted(cl
     assert "Done" in node.run("enable").stdout and cluster.stored().startswith(OURS)
 
 
+@pytest.mark.slow
 def test_a_dry_run_reads_a_manifest_with_an_accent_under_an_ascii_locale(cluster):
     node = start(cluster)
     node.manifest.write_text("# Geändert.\n" + node.manifest.read_text(), "utf-8")
