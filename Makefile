@@ -50,9 +50,7 @@ package: .venv/.dev
 release: .venv/.dev
 	$(BIN)/python -m installer release
 
-# An installed package has its bytecode, so no command that is timed should have to compile it.
 bench: .venv/.dev servers
-	@$(BIN)/python -m compileall -q kmsplugin
 	$(BIN)/python -m bench $(ARGS)
 
 test-rollout:
