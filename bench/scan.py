@@ -99,7 +99,8 @@ class ScanBench:
 
     def _search(self, etcd: Etcd, secrets: int) -> None:
         (file := self._folder / "encryption.yaml").write_text(self._node.run("encryption-config").stdout)
-        # A free page may hold part of a ciphertext that scrub cannot identify, and it would then exit 3.
+        # Defragmenting removes etcd's free pages. One may hold part of a ciphertext that scrub cannot identify,
+        # which makes scrub exit 3 and ends the benchmark.
         etcd.ctl("defrag", "--command-timeout=60s")
         data = etcd.folder / "data"
         scrub = [COMMAND, "scrub", "--dry-run", "--config", self._node.config, *etcd.flags, "--data-dir", data]
